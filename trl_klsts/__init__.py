@@ -1,0 +1,19 @@
+"""Proper preference optimization for TRL."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .config import PPPOConfig
+    from .trainer import PPPOTrainer
+
+__all__ = ["PPPOConfig", "PPPOTrainer"]
+
+# Imported on first use, so that `--help` and the pure-torch objectives do not wait for TRL.
+_MODULE_OF = {"PPPOConfig": "config", "PPPOTrainer": "trainer"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_MODULE_OF[name]}", __name__), name)
