@@ -1,0 +1,42 @@
+"""Preference losses in plain torch: token log-probabilities in, per-pair losses out."""
+
+from .build import build_objective
+from .length import LENGTH_MEANS, LengthMean, register_length_mean
+from .links import POTENTIAL_LINKS, Link, policy_formulas
+from .methods import METHODS
+from .objective import Comparison, Objective, nll
+from .potential import Potential
+from .potentials import POTENTIALS, register_potential
+from .proper_losses import PROPER_LOSSES, register_proper_loss
+from .surrogates import SURROGATES, Surrogate, register_surrogate
+from .ties import TIE_MODELS
+
+__all__ = [
+    "Comparison",
+    "LengthMean",
+    "Link",
+    "Objective",
+    "Potential",
+    "Surrogate",
+    "build_objective",
+    "catalogue",
+    "nll",
+    "register_length_mean",
+    "register_potential",
+    "register_proper_loss",
+    "register_surrogate",
+]
+
+
+def catalogue() -> dict[str, dict[str, str]]:
+    """For each config field, the names that it takes and their formulas."""
+    return {
+        "loss_type": {name: method.summary for name, method in METHODS.items()},
+        "choice_loss": PROPER_LOSSES.formulas(),
+        "policy_loss": policy_formulas(),
+        "surrogate": SURROGATES.formulas(),
+        "potential": POTENTIALS.formulas(),
+        "potential_link": {name: link.__doc__ or "" for name, link in POTENTIAL_LINKS.items()},
+        "length_correction": {"auto": "none where G is log p, otherwise kl"} | LENGTH_MEANS.formulas(),
+        "tie_loss": {name: model.formula for name, model in TIE_MODELS.items()},
+    }
