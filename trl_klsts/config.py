@@ -1,0 +1,111 @@
+"""`PPPOConfig`: TRL's `DPOConfig` with the objective, data and speed fields of this package."""
+
+import json
+from dataclasses import dataclass, field, fields
+from functools import wraps
+from typing import Any, Self
+
+from transformers.utils import is_torch_bf16_gpu_available, is_torch_xla_available
+from trl import DPOConfig
+
+from .data import DataSettings
+from .dialects import translate
+from .notices import notice
+from .objectives.build import OBJECTIVE_FIELDS
+from .objectives.methods import METHODS
+from .objectives.registry import name_of
+from .objectives.settings import ObjectiveSettings
+from .training.loss_plan import DefaultBeta, plan_losses
+
+_DICT_FIELDS = [*ObjectiveSettings.DICT_FIELDS, *DataSettings.DICT_FIELDS, "ref_model_init_kwargs"]
+
+
+def _taking_older_keywords(cls: Any) -> Any:
+    """Pass the generated constructor's keyword arguments through the table of recipe keys."""
+    generated = cls.__init__
+    known = {field.name for field in fields(cls)}
+
+    @wraps(generated)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        generated(self, *args, **translate(kwargs, known))
+
+    cls.__init__ = __init__
+    return cls
+
+
+@_taking_older_keywords
+@dataclass
+class PPPOConfig(DPOConfig, ObjectiveSettings, DataSettings):  # type: ignore[misc]
+    """Everything that `DPOConfig` takes, plus the fields of `ObjectiveSettings`, `DataSettings` and those below.
+
+    It is checked as it is built, before any model loads.
+    """
+
+    loss_type: list[str] = field(
+        default_factory=lambda: ["sigmoid"],
+        metadata={"help": "One or more of TRL's losses and of those that `trl-klsts losses` lists."},
+    )
+    beta: float | None = field(
+        default=None,
+        metadata={"help": "Scale of the rewards. Default: 0.1, or 2 with a length correction, or the method's own."},
+    )
+    packing: bool = field(
+        default=True,
+        kw_only=True,
+        metadata={"help": "Compute each distinct prefix once, without padding, on models where that is exact."},
+    )
+    reference_cache: bool = field(
+        default=True, kw_only=True, metadata={"help": "Keep the reference model's scores on disk for later runs."}
+    )
+    reference_cache_dir: str | None = field(
+        default=None,
+        kw_only=True,
+        metadata={"help": "Where to keep them. Default: $TRL_KLSTS_CACHE, or trl_klsts under $HF_HOME."},
+    )
+    ref_model_init_kwargs: dict[str, Any] | str | None = field(
+        default=None,
+        kw_only=True,
+        metadata={"help": "Keyword arguments for loading a `ref_model` that is given by name."},
+    )
+
+    def __post_init__(self) -> None:
+        if self.bf16 is None and not (self.use_cpu or is_torch_bf16_gpu_available() or is_torch_xla_available()):  # type: ignore[has-type]
+            self.bf16 = False
+        self._resolve_own_fields()
+        super().__post_init__()
+
+    @classmethod
+    def from_dpo_config(cls, config: DPOConfig) -> Self:
+        """The same settings as a `PPPOConfig`. Building it anew would set up the devices a second time."""
+        converted = cls.__new__(cls)
+        vars(converted).update(vars(config))
+        converted._resolve_own_fields()
+        if config.beta == DPOConfig.beta and set(config.loss_type) & set(METHODS):
+            notice(f"`beta` is {config.beta}, as the DPOConfig has it. A PPPOConfig would take the method's default.")
+        return converted
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, as trackers need: a function stands as its import path."""
+        settings = super().to_dict()
+        functions = {name: name_of(settings[name]) for name in OBJECTIVE_FIELDS if callable(settings[name])}
+        return settings | functions | {"beta": None if self.beta is None else float(self.beta)}
+
+    def _resolve_own_fields(self) -> None:
+        for name in _DICT_FIELDS:
+            if isinstance(text := getattr(self, name), str):
+                try:
+                    setattr(self, name, json.loads(text))
+                except json.JSONDecodeError:
+                    raise ValueError(f'`{name}` must be a mapping, such as {{"key": 1}}, not {text!r}.') from None
+        self.check_data_settings()
+        if self.reference_cache_dir is not None and not self.reference_cache:
+            raise ValueError("`reference_cache_dir` is set, but `reference_cache` is off.")
+        if self.sync_ref_model and self.precompute_ref_log_probs:
+            raise ValueError(
+                "`sync_ref_model` moves the reference, so `precompute_ref_log_probs` cannot score it ahead."
+            )
+        plan = plan_losses(self)
+        for message in plan.notices:
+            notice(message)
+        if self.beta is None or isinstance(self.beta, DefaultBeta):
+            self.beta = DefaultBeta(plan.lead.beta)
