@@ -1,0 +1,105 @@
+"""What became of a data set's pairs, in counts."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Audit:
+    """Counts after `dropped` are of the pairs that were kept."""
+
+    name: str
+    read: int
+    dropped: int
+    truncated: int
+    empty: int
+    identical: int
+    identical_after_truncation: int
+    # Pairs that repeat an earlier one, with the same winner.
+    duplicated: int
+    # Pairs whose two answers appear elsewhere with the other winner.
+    contradictory: int
+    # Pairs with a weight above 0 whose answers still differ after truncation.
+    informative: int
+    prompt_end_moved: int
+    # Among pairs with a winner and answers of unequal length; None where there are none.
+    longer_wins: float | None
+    # The mean tie share. None without labels, and for a stream.
+    tie_share: float | None
+    # False where only the start of a stream was read.
+    is_complete: bool
+    notes: tuple[str, ...]
+    # The prompt, chosen and rejected lengths of every pair read, before any truncation.
+    lengths: np.ndarray = field(repr=False, compare=False)
+    prompt_keys: np.ndarray = field(repr=False, compare=False)
+
+    @property
+    def kept(self) -> int:
+        return self.read - self.dropped
+
+    @classmethod
+    def of(cls, name: str, facts: np.ndarray, *, tie_share: bool, is_complete: bool, notes: list[str]) -> "Audit":
+        kept = ~facts["dropped"]
+
+        def count(holds: np.ndarray) -> int:
+            return int(np.count_nonzero(holds & kept))
+
+        longer = np.sign(facts["chosen_length"] - facts["rejected_length"]) * facts["winner"]
+        duplicated, contradictory = _repeats(*(facts[key][kept] for key in ("chosen_key", "rejected_key", "winner")))
+        return cls(
+            name=name,
+            read=len(facts),
+            dropped=len(facts) - count(kept),
+            truncated=count(facts["truncated"]),
+            empty=count(facts["empty"]),
+            identical=count(facts["identical"]),
+            identical_after_truncation=count(facts["looks_identical"] & ~facts["identical"]),
+            duplicated=duplicated,
+            contradictory=contradictory,
+            informative=count(~facts["looks_identical"] & ~facts["weightless"]),
+            prompt_end_moved=count(facts["prompt_end_moved"]),
+            longer_wins=count(longer > 0) / count(longer != 0) if count(longer != 0) else None,
+            tie_share=float(facts["tie"][kept].mean()) if tie_share and kept.any() else None,
+            is_complete=is_complete,
+            notes=tuple(notes),
+            lengths=np.stack([facts[f"{part}_length"] for part in ("prompt", "chosen", "rejected")], axis=1),
+            prompt_keys=np.unique(facts["prompt_key"][kept]),
+        )
+
+    def __str__(self) -> str:
+        scope = self.name if self.is_complete else f"{self.name} (the start of a stream)"
+        sentences = [
+            f"{scope}: {self.read:,} pairs read, {self.dropped:,} dropped for a long prompt, {self.kept:,} kept.",
+            f"Of those, {self.truncated:,} truncated, {self.empty:,} with an empty answer, "
+            f"{self.identical:,} identical, {self.identical_after_truncation:,} made identical by truncation, "
+            f"{self.duplicated:,} duplicated, {self.contradictory:,} contradictory.",
+        ]
+        if self.longer_wins is not None:
+            sentences.append(f"The longer answer wins {self.longer_wins:.0%} of the time.")
+        if self.tie_share is not None:
+            sentences.append(f"Ties are {self.tie_share:.1%} of the labels.")
+        if self.prompt_end_moved:
+            sentences.append(
+                f"In {self.prompt_end_moved:,}, the prompt's last tokens change once an answer follows, "
+                "so scoring starts where they change."
+            )
+        return " ".join([*sentences, *self.notes])
+
+
+def _repeats(chosen: np.ndarray, rejected: np.ndarray, winner: np.ndarray) -> tuple[int, int]:
+    """The numbers of duplicated and of contradictory pairs, whichever answer each row puts first."""
+    if not len(chosen):
+        return 0, 0
+    verdict = np.where(chosen < rejected, winner, -winner) * (chosen != rejected)
+    # Integer overflow wraps, which suits a hash.
+    answers = np.minimum(chosen, rejected) * np.int64(0x2545F4914F6CDD1D) + np.maximum(chosen, rejected)
+    by_verdict = {side: np.unique(answers[verdict == side], return_counts=True) for side in (-1, 0, 1)}
+    _, in_first, in_second = np.intersect1d(by_verdict[-1][0], by_verdict[1][0], True, return_indices=True)
+    duplicated = len(answers) - sum(len(distinct) for distinct, _ in by_verdict.values())
+    return duplicated, int(by_verdict[-1][1][in_first].sum() + by_verdict[1][1][in_second].sum())
+
+
+def shared_prompts(train_audit: Audit, eval_audit: Audit) -> int:
+    """The number of distinct evaluation prompts that are also trained on."""
+    return len(np.intersect1d(train_audit.prompt_keys, eval_audit.prompt_keys, assume_unique=True))

@@ -1,0 +1,130 @@
+"""Local files as data sets.
+
+The JSON and CSV loaders of `datasets` guess types, which turns answers such as `007`, `None` or a date into other
+text. So the standard library parses those files, and `datasets` stores and caches the rows.
+"""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from hashlib import file_digest, sha256
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from datasets import Dataset, Features, IterableDataset, Json, Value, load_dataset
+
+from .cells import Row, as_text, is_null
+from .columns import PARTS, PROMPT_ALIASES, folded, named_columns
+from .csv_files import csv_rows
+from .json_files import WrittenFloat, json_rows
+from .reader import Rows
+from .settings import as_dict
+from .text_files import COMPRESSIONS, format_of, open_bytes
+from .versions import code_version
+
+TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+FORMATS = (*TEXT_FORMATS, ".parquet")
+_SCALARS = {frozenset({bool}): "bool", frozenset({int}): "int64"}
+
+
+def load_pairs(
+    path: str | os.PathLike[str], *, dataset_columns: dict[str, Any] | str | None = None, streaming: bool = False
+) -> Rows:
+    """The rows of a JSON Lines, JSON, CSV, TSV or Parquet file, compressed or not, with text left as text.
+
+    `dataset_columns` renames nothing. It tells which columns hold text, and which line of a table is its header.
+    """
+    return load_files([Path(path).expanduser()], as_dict("dataset_columns", dataset_columns), streaming)
+
+
+def load_files(paths: Sequence[Path], dataset_columns: dict[str, Any], streaming: bool) -> Rows:
+    for path in paths:
+        if not path.is_file():
+            raise FileNotFoundError(f"There is no file {str(path)!r}.")
+        if format_of(path) not in FORMATS:
+            raise ValueError(
+                f"{path} is not a kind of file that can be read. Save it as one of {', '.join(FORMATS)}, "
+                f"which may be followed by {', '.join(COMPRESSIONS)}."
+            )
+    if format_of(paths[0]) == ".parquet":
+        return _load_parquet(paths, streaming)
+    named = [name for names in named_columns(dataset_columns).values() for name in names]
+    text_columns = {folded(name) for names in (PARTS, *PROMPT_ALIASES, named) for name in names}
+    files = _TextFiles(tuple(paths), tuple(sorted(text_columns)))
+    if streaming:
+        return IterableDataset.from_generator(files.rows)
+    features = files.features()
+    key = sha256(repr((_content_hash(paths), files.text_columns, code_version())).encode()).hexdigest()
+    return Dataset.from_generator(files.stored_rows, features, gen_kwargs={"features": features}, fingerprint=key[:32])
+
+
+def _content_hash(paths: Sequence[Path]) -> str:
+    """`datasets` goes by a file's modification time, which copies and archives preserve."""
+    digest = sha256()
+    for path in paths:
+        with path.open("rb") as stream:
+            digest.update(format_of(path).encode() + file_digest(stream, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _load_parquet(paths: Sequence[Path], streaming: bool) -> Rows:
+    rows = 0
+    for path in paths:
+        try:
+            with open_bytes(path) as stream:
+                rows += pq.read_metadata(stream).num_rows
+        except pa.ArrowInvalid as error:
+            raise ValueError(f"{path} is not a whole Parquet file: {error}") from None
+    if not rows:
+        raise ValueError(f"There are no rows in {paths[0]}.")
+    name = None if streaming else _content_hash(paths)[:32]
+    return load_dataset("parquet", name, data_files=list(map(str, paths)), split="train", streaming=streaming)
+
+
+@dataclass(frozen=True)
+class _TextFiles:
+    paths: tuple[Path, ...]
+    text_columns: tuple[str, ...]
+
+    def rows(self) -> Iterator[Row]:
+        for path in self.paths:
+            yield from csv_rows(path, self.text_columns) if format_of(path) in (".csv", ".tsv") else json_rows(path)
+
+    def features(self) -> Features:
+        """One type for each column, from all the rows. This pass also meets any fault in the files."""
+        types: dict[str, set[type]] = defaultdict(set)
+        for row in self.rows():
+            for column, cell in row.items():
+                types[column].add(str if type(cell) is int and abs(cell) >= 2**63 else type(cell))
+        if not types:
+            raise ValueError(f"There are no rows in {self.paths[0]}.")
+        return Features({column: self._feature(column, found - {type(None)}) for column, found in types.items()})
+
+    def _feature(self, column: str, types: set[type]) -> Any:
+        if types & {list, dict}:
+            # An Arrow struct would pad each message or tool with the others' keys, and templates would print them.
+            return Json()
+        if folded(column) in self.text_columns or not types:
+            return Value("string")
+        is_numeric = types <= {int, float, WrittenFloat}
+        return Value(_SCALARS.get(frozenset(types), "float64" if is_numeric else "string"))
+
+    def stored_rows(self, features: Features) -> Iterator[Row]:
+        text = [column for column, feature in features.items() if feature == Value("string")]
+        nested = [column for column, feature in features.items() if isinstance(feature, Json)]
+        for row in self.rows():
+            for column in text:
+                if not isinstance(cell := row.get(column), str):
+                    row[column] = None if is_null(cell) else getattr(cell, "text", None) or as_text(cell, column)
+            for column in nested:
+                row[column] = stored_json(row.get(column))
+            yield row
+
+
+def stored_json(cell: object) -> str | None:
+    """A cell for a `Json` column, which would take the text `42` for the number unless it came encoded."""
+    return None if is_null(cell) else json.dumps(cell, ensure_ascii=False, default=str)

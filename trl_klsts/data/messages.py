@@ -1,0 +1,55 @@
+"""Chat messages, in TRL's `role`/`content` form or ShareGPT's `from`/`value`."""
+
+from typing import Any
+
+from .cells import CellError, as_text, is_null, shown
+
+Messages = list[dict[str, Any]]
+
+_SHAREGPT_ROLES = {
+    "system": "system",
+    "human": "user",
+    "user": "user",
+    "gpt": "assistant",
+    "assistant": "assistant",
+    "observation": "tool",
+    "tool": "tool",
+}
+
+
+def read_messages(cell: list[Any] | dict[str, Any], column: str) -> Messages:
+    if not cell:
+        raise CellError(column, "the list of messages is empty.")
+    return [_read_message(message, column) for message in (cell if isinstance(cell, list) else [cell])]
+
+
+def _read_message(message: Any, column: str) -> dict[str, Any]:
+    if not isinstance(message, dict):
+        raise CellError(column, f"expected a message with `role` and `content`, found {shown(message)}.")
+    if message.get("role") is None and message.get("from") is not None:
+        message = _from_sharegpt(message, column)
+    if not isinstance(message.get("role"), str):
+        raise CellError(column, f"the message {shown(message)} has no `role`.")
+    content = message.get("content")
+    if isinstance(content, str | list | dict) or (content is None and message.get("tool_calls")):
+        return message
+    if is_null(content):
+        raise CellError(column, f"the `content` of a {message['role']!r} message is null or missing.")
+    return {**message, "content": as_text(content, column)}
+
+
+def _from_sharegpt(message: dict[str, Any], column: str) -> dict[str, Any]:
+    role = _SHAREGPT_ROLES.get(str(message["from"]).casefold())
+    if role is None:
+        raise CellError(column, f"unknown speaker {message['from']!r}; use one of {', '.join(_SHAREGPT_ROLES)}.")
+    others = {key: value for key, value in message.items() if key not in ("from", "value")}
+    return {**others, "role": role, "content": message.get("value")}
+
+
+def turn(role: str, content: str) -> Messages:
+    return [{"role": role, "content": content}]
+
+
+def spoken(messages: Messages) -> list[tuple[str, Any]]:
+    """Who says what. Other keys are left out, as Arrow pads them with nulls that differ from column to column."""
+    return [(message["role"], message.get("content")) for message in messages]

@@ -1,0 +1,142 @@
+"""From a data set in any supported shape to the token columns that TRL trains on."""
+
+from datetime import date
+from math import ceil
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset, Features, IterableDataset
+
+from .audit import Audit
+from .batches import ADDED_TYPES, FACTS_COLUMN, BatchPreparer, unpack_facts
+from .cells import Row
+from .chat_template import set_chat_template
+from .columns import ID_COLUMNS, find_column
+from .layout import columns_of
+from .reader import SAMPLE_SIZE, RowReader, Rows, first_rows, plain
+from .settings import PairSettings
+from .truncation import Limits
+from .versions import code_version
+
+# Memory follows the text in a batch, so batches of long rows are smaller.
+_BATCH_CHARACTERS = 500_000
+
+
+def prepare_pairs(dataset: Rows, processing_class: Any, settings: PairSettings, name: str) -> tuple[Rows, Audit]:
+    """Add `prompt_ids`, `chosen_ids` and `rejected_ids`, and drop the pairs whose prompt fills `max_length`.
+
+    `label_shares`, `pair_margin` and `pair_weight` are added where `settings` names their columns. The other columns
+    stay as they are. `name` stands for the data set in the audit and in errors.
+    """
+    if not isinstance(dataset, Dataset | IterableDataset) or isinstance(dataset, dict):
+        raise TypeError(f"{name} must be a `datasets.Dataset` or `IterableDataset`, not a {type(dataset).__name__}.")
+    if settings.chat_template is not None:
+        set_chat_template(processing_class, settings.chat_template)
+    dataset = plain(dataset)
+    sample = first_rows(dataset, name)
+    reader = RowReader.find(sample, settings, name)
+    preparer = BatchPreparer(reader, processing_class, Limits.of(settings), _environment(processing_class))
+    batch_size = _batch_size(sample, reader)
+
+    is_stream = isinstance(dataset, IterableDataset)
+    if is_stream:
+        prepared, facts = _prepare_stream(dataset, preparer, sample, batch_size)
+    else:
+        prepared, facts = _prepare_table(dataset, preparer, batch_size, settings.dataset_num_proc, name)
+    audit = Audit.of(
+        name,
+        facts,
+        tie_share=reader.labels is not None and not is_stream,
+        is_complete=not is_stream or len(sample) < SAMPLE_SIZE,
+        notes=_notes(sample, reader, settings),
+    )
+    if audit.is_complete:
+        _require_something_to_learn(audit, settings)
+    return prepared, audit
+
+
+def _environment(processing_class: Any) -> tuple[str, ...]:
+    # Some templates, such as Llama 3.2's, write today's date into every prompt.
+    is_dated = "strftime_now" in str(processing_class.chat_template)
+    return code_version(), date.today().isoformat() if is_dated else ""
+
+
+def _batch_size(sample: list[Row], reader: RowReader) -> int:
+    characters = sum(len(str(row.get(column))) for row in sample for column in reader.layout.columns)
+    return max(8, min(SAMPLE_SIZE, _BATCH_CHARACTERS * len(sample) // (characters + 1)))
+
+
+def _added_columns(reader: RowReader) -> list[str]:
+    asked = {"label_shares": reader.labels, "pair_margin": reader.margin_column, "pair_weight": reader.weight_column}
+    return [*ID_COLUMNS, *(column for column, source in asked.items() if source)]
+
+
+def _prepare_table(
+    dataset: Dataset, preparer: BatchPreparer, batch_size: int, num_proc: int | None, name: str
+) -> tuple[Dataset, np.ndarray]:
+    added = [(column, ADDED_TYPES[column]) for column in _added_columns(preparer.reader)]
+    own = {column: feature for column, feature in dataset.features.items() if column not in ADDED_TYPES}
+    processes = min(num_proc or 1, ceil(len(dataset) / batch_size))
+    mapped = dataset.with_format("arrow").map(
+        preparer.table,
+        batched=True,
+        batch_size=batch_size,
+        with_indices=True,
+        fn_kwargs={"source_features": dataset.features},
+        features=Features(own | Features.from_arrow_schema(pa.schema([*added, (FACTS_COLUMN, pa.binary())]))),
+        num_proc=processes if processes > 1 else None,
+        desc=f"Tokenising {name}",
+    )
+    facts = unpack_facts(mapped.data.column(FACTS_COLUMN))
+    prepared = mapped.with_format(None).remove_columns(FACTS_COLUMN)
+    if facts["dropped"].any():
+        prepared = prepared.select(np.flatnonzero(~facts["dropped"]))
+    return prepared, facts
+
+
+def _prepare_stream(
+    dataset: IterableDataset, preparer: BatchPreparer, sample: list[Row], batch_size: int
+) -> tuple[IterableDataset, np.ndarray]:
+    facts = []
+    for start in range(0, len(sample), batch_size):
+        rows = sample[start : start + batch_size]
+        indices = range(start, start + len(rows))
+        facts.append(preparer.prepare(*preparer.reader.read(rows, indices), indices)[1])
+    prepared = dataset.map(preparer.stream, batched=True, batch_size=batch_size, with_indices=True)
+    left_over = (ADDED_TYPES.keys() & columns_of(sample)) - set(_added_columns(preparer.reader))
+    return prepared.remove_columns(sorted(left_over)) if left_over else prepared, np.concatenate(facts)
+
+
+def _notes(sample: list[Row], reader: RowReader, settings: PairSettings) -> list[str]:
+    """What the user may expect to be read that is not."""
+    layout, notes = reader.layout, []
+    pairs = reader.read(sample, range(len(sample)))[0]
+    is_chat = any(pair.is_chat for pair in pairs)
+    if layout.answers_repeat_prompt and not is_chat:
+        notes.append("The answers repeat the prompt, which is read once.")
+    if settings.chat_template is not None and not is_chat:
+        notes.append("These rows hold no messages, so `chat_template` is only saved with the tokenizer.")
+    system = find_column("system", columns_of(sample))
+    if system and layout.prompt and not layout.system and not layout.is_tokenised:
+        notes.append(f"As in TRL, the column {system!r} is not read unless `dataset_columns` names it.")
+    return notes
+
+
+def _require_something_to_learn(audit: Audit, settings: PairSettings) -> None:
+    if not audit.kept:
+        raise ValueError(
+            f"No pair is left in {audit.name}: all {audit.read:,} prompts fill `max_length` ({settings.max_length}), "
+            f"and the shortest has {audit.lengths[:, 0].min():,} tokens. "
+            "Raise `max_length`, or set `max_prompt_length` below it."
+        )
+    if not audit.informative:
+        causes = {
+            "have identical answers": audit.identical,
+            "are made identical by truncation (raise `max_length` or `max_completion_length`)": (
+                audit.identical_after_truncation
+            ),
+            "have a weight of 0": audit.kept - audit.identical - audit.identical_after_truncation,
+        }
+        listed = " and ".join(f"{count:,} {cause}" for cause, count in causes.items() if count)
+        raise ValueError(f"No pair in {audit.name} can teach anything: of {audit.kept:,}, {listed}.")

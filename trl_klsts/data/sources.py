@@ -1,0 +1,84 @@
+"""One source of pairs: a local file, a folder or a data set on the Hub."""
+
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from datasets import (
+    Dataset,
+    ReadInstruction,
+    concatenate_datasets,
+    load_dataset,
+    load_dataset_builder,
+    load_from_disk,
+)
+
+from ..spelling import did_you_mean
+from .columns import listed
+from .files import FORMATS, TEXT_FORMATS, load_files
+from .reader import Rows
+from .text_files import format_of
+
+
+@dataclass
+class Source:
+    path: str
+    config: str | None = None
+    streaming: bool = False
+    dataset_columns: dict[str, Any] = field(default_factory=dict)
+    data_dir: str | None = None
+    data_files: Any = None
+
+    @property
+    def is_file(self) -> bool:
+        path = Path(self.path).expanduser()
+        # A name such as "data/pairs.jsonl" is a mistyped path far more often than a Hub id.
+        return path.is_file() or (format_of(path) in FORMATS and not path.is_dir())
+
+    @cached_property
+    def splits(self) -> dict[str, Any]:
+        """Each split's rows, or the local files that hold them."""
+        path = Path(self.path).expanduser()
+        is_saved = (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
+        if (self.is_file or is_saved) and self.config not in (None, "default"):
+            raise ValueError(f"{self.path} has no configurations, so {self.config!r} cannot be chosen from it.")
+        if self.is_file:
+            return {"train": [path]}
+        if is_saved:
+            saved = load_from_disk(str(path))
+            splits = {"train": saved} if isinstance(saved, Dataset) else saved
+            return {name: rows.to_iterable_dataset() if self.streaming else rows for name, rows in splits.items()}
+        if not path.exists() and (path.is_absolute() or self.path.startswith(".") or self.path.count("/") > 1):
+            raise FileNotFoundError(f"There is no file or folder {self.path!r}.")
+        location = {"name": self.config, "data_dir": self.data_dir, "data_files": self.data_files}
+        if path.is_dir() or self.path in ("json", "csv"):
+            files = load_dataset_builder(str(path), **location).config.data_files or {}
+            names = [name for split in files.values() for name in split]
+            if names and all(os.path.isfile(name) and format_of(Path(name)) in TEXT_FORMATS for name in names):
+                return {str(split): list(map(Path, names)) for split, names in files.items()}
+        return dict(load_dataset(str(path) if path.is_dir() else self.path, **location, streaming=self.streaming))
+
+    def load(self, split: str) -> Rows:
+        """The rows of `split`, which may slice and join as in "train[:10%]+test". A file is its only split."""
+        parts = [part.strip().partition("[") for part in split.split("+")]
+        loaded = [self._sliced(name, bracket + rest) for name, bracket, rest in parts]
+        return loaded[0] if len(loaded) == 1 else concatenate_datasets(loaded)
+
+    def _sliced(self, name: str, bounds: str) -> Rows:
+        if self.is_file:
+            name = "train"
+        if name not in self.splits:
+            raise ValueError(
+                f"{self.path} has no split {name!r}.{did_you_mean(name, self.splits)} It has {listed(self.splits)}."
+            )
+        rows = self.splits[name]
+        if isinstance(rows, list):
+            rows = load_files(rows, self.dataset_columns, self.streaming)
+        if not bounds:
+            return rows
+        if self.streaming:
+            raise ValueError(f"The split {name + bounds!r} of {self.path} cannot be sliced while streaming.")
+        (span,) = ReadInstruction.from_spec(name + bounds).to_absolute({name: len(rows)})
+        return rows.select(range(span.from_, span.to))
