@@ -1,0 +1,60 @@
+"""The `trl-klsts` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NamedTuple
+
+from . import usage
+
+__all__ = ["main"]
+
+
+class Command(NamedTuple):
+    """The module of the same name has `run(words) -> int`. It is imported late, so help need not wait for torch."""
+
+    summary: str
+    arguments: str = ""
+    details: str = ""
+
+
+COMMANDS = {
+    "train": Command("Train a model from a recipe.", usage.RECIPE_ARGUMENTS, usage.TRAIN),
+    "check": Command("Resolve a recipe and audit its data, without weights.", usage.CHECK_ARGUMENTS, usage.CHECK),
+    "losses": Command("List the losses and their parts, with formulas."),
+    "settings": Command("List the settings that a recipe may hold.", "[WORD ...]", usage.SETTINGS),
+}
+
+# What bad settings, missing files, missing packages and diverging objectives raise. Anything else is a bug.
+_USER_ERRORS = (ValueError, OSError, ImportError, FloatingPointError)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    # Only the command's name and a request for help are argparse's to read.
+    wants_help = ["--help"] if {"-h", "--help"} & set(words[1:]) else []
+    name = _parser().parse_args(words[:1] + wants_help or ["--help"]).command
+    try:
+        return import_module(f".{name}", __name__).run(words[1:])
+    except _USER_ERRORS as error:
+        if os.environ.get("TRL_KLSTS_TRACEBACK") == "1":
+            raise
+        print(f"trl-klsts {name}: error: {error}", file=sys.stderr)
+        return 2
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="trl-klsts", description="Preference optimization on top of TRL.")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        subparsers.add_parser(
+            name,
+            help=command.summary,
+            description=command.summary,
+            usage=f"trl-klsts {name} {command.arguments}",
+            epilog=command.details,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+    return parser

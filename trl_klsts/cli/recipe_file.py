@@ -1,0 +1,75 @@
+"""Reading a YAML recipe without letting YAML guess at types."""
+
+import re
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+_TAG = "tag:yaml.org,2002:"
+_GUESSED_TAGS = {_TAG + name for name in ("bool", "int", "float", "timestamp", "value")}
+
+
+class _Loader(yaml.SafeLoader):
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        lines: dict[Hashable, int] = {}
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.tag != _TAG + "merge":
+                line = key.start_mark.line + 1
+                if key.value in lines:
+                    raise yaml.YAMLError(f"`{key.value}` is set on line {lines[key.value]} and again on line {line}.")
+                lines[key.value] = line
+                if key.value.lower() in ("yes", "no", "on", "off"):  # Labels, in `label_mapping`.
+                    key.tag = _TAG + "str"
+        return node
+
+
+# YAML 1.1 wants both a point and a signed exponent, so on its own it reads `5e-7` as text.
+_Loader.add_implicit_resolver(_TAG + "float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789"))
+
+
+def read_recipe(path: Path) -> dict[str, Any]:
+    """The recipe's settings. Their scalars stay text until their type is known: `no` and `007` may be names."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            loader = _Loader(file)
+            root = loader.get_single_node()
+        if not isinstance(root, yaml.MappingNode):
+            raise ValueError(f"{path} must hold `key: value` lines.")
+        loader.flatten_mapping(root)
+        root.value = [(_as_written(key), _as_written(value, whole=key.value == "env")) for key, value in root.value]
+        return {str(key): value for key, value in loader.construct_document(root).items()}
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not a valid recipe: {_without_excerpt(error)}") from None
+
+
+def read_value(text: str) -> Any:
+    """One value in YAML or JSON."""
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise ValueError(_without_excerpt(error)) from None
+
+
+def _as_written(node: yaml.Node, whole: bool = False) -> yaml.Node:
+    """Keep a scalar, or those of a list, as text; with `whole`, those of a mapping too. Aliases share nodes: copy."""
+    if isinstance(node, yaml.ScalarNode) and node.tag in _GUESSED_TAGS:
+        return yaml.ScalarNode(_TAG + "str", node.value)
+    if isinstance(node, yaml.SequenceNode):
+        items = [_as_written(item) if isinstance(item, yaml.ScalarNode) else item for item in node.value]
+        return yaml.SequenceNode(node.tag, items)
+    if isinstance(node, yaml.MappingNode) and whole:
+        return yaml.MappingNode(node.tag, [(_as_written(key), _as_written(value)) for key, value in node.value])
+    return node
+
+
+def _without_excerpt(error: yaml.YAMLError) -> str:
+    """PyYAML quotes the offending line, which may hold a token."""
+    if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
+        return str(error)
+    start = f" ({error.context} on line {error.context_mark.line + 1})" if error.context_mark else ""
+    return f"line {error.problem_mark.line + 1}, column {error.problem_mark.column + 1}: {error.problem}{start}."

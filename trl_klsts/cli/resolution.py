@@ -1,0 +1,81 @@
+"""From what the user wrote to typed settings under today's names."""
+
+import re
+from collections.abc import Collection
+from pathlib import PurePath
+from typing import Any
+
+from ..dialects import KEYS, translate
+from ..notices import notice
+from .request import Request, Words
+from .schema import FIELDS, hint_of
+from .values import convert
+
+_NAMED_DATA = ("dataset_name", "dataset_id_or_path")
+_DATA_SOURCES = (*_NAMED_DATA, "datasets", "dataset_mixer", "dataset_mixture")
+# A key on the command line displaces the recipe's other answers to the same question. The handbook's mixers stay
+# beside a named data set, which wins over them and is read by their split names.
+_DISPLACES = {
+    **dict.fromkeys(_DATA_SOURCES, _DATA_SOURCES),
+    **dict.fromkeys(_NAMED_DATA, (*_NAMED_DATA, "datasets")),
+    "gradient_checkpointing": ("activation_checkpointing",),
+    "gradient_checkpointing_kwargs": ("activation_checkpointing_kwargs",),
+}
+_METHODS_WITHOUT_A_KEY = ("orpo", "cpo", "simpo")
+
+
+def resolve(request: Request, launcher_keys: Collection[str]) -> dict[str, Any]:
+    """Merge, type and translate the settings. `launcher_keys` are only for suggestions: the request holds none."""
+    overrides = dict(_without_negation(key, words) for key, words in request.overrides.items())
+    written = _not_displaced(request.recipe, overrides) | overrides
+    faults, typed = [], {}
+    for key, value in written.items():
+        try:
+            typed[key] = convert(key, value, hint_of(key)) if key in FIELDS or key in KEYS else value
+        except ValueError as error:
+            faults.append(str(error))
+    try:
+        settings = translate(typed, {*FIELDS, *(key for key in launcher_keys if key not in KEYS)}, overrides)
+    except ValueError as error:
+        faults.append(str(error))
+    if faults:
+        raise ValueError("\n".join(faults))
+    if settings.get("datasets") and settings.pop("dataset_name", None):
+        notice("`dataset_name` has no effect beside `datasets`, as in TRL.")
+    if "loss_type" not in settings:
+        _question_unnamed_method(request)
+    return settings
+
+
+def _without_negation(key: str, words: Words) -> tuple[str, Words]:
+    """`--no_disable_dropout` is `--disable_dropout false`."""
+    if key.startswith("no_") and key[3:] in FIELDS and not words:
+        return key[3:], Words(["false"])
+    return key, words
+
+
+def _not_displaced(recipe: dict[str, Any], overrides: dict[str, Words]) -> dict[str, Any]:
+    kept = dict(recipe)
+    for override, words in overrides.items():
+        for key in () if words in (["null"], ["None"]) else _DISPLACES.get(override, ()):
+            if key not in overrides and kept.pop(key, None) is not None:
+                notice(f"`--{override}` replaces the recipe's `{key}`.")
+    return kept
+
+
+def _question_unnamed_method(request: Request) -> None:
+    """An ORPO or CPO recipe has only keys that DPO has too. Its script chose the method; only its names tell."""
+    names = [request.recipe.get(key) for key in ("output_dir", "hub_model_id", "run_name")]
+    names += [request.recipe_path]
+    words = {word for name in names if name for word in re.findall("[a-z]+", PurePath(str(name)).name.lower())}
+    methods = [method for method in _METHODS_WITHOUT_A_KEY if method in words]
+    if not methods or "dpo" in words:
+        return
+    message = (
+        f"The recipe is named after {methods[0]!r} but sets no `loss_type`, which means DPO. "
+        f"Add `--loss_type {methods[0]}`, or `--loss_type sigmoid` for DPO."
+    )
+    # A recipe that `trl dpo` runs must run here too, and one with older keys is not among those.
+    if any(key in KEYS and key not in FIELDS for key in request.recipe):
+        raise ValueError(message)
+    notice(message)

@@ -1,0 +1,83 @@
+"""One process's share of a training run."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import integrations
+from transformers.integrations import INTEGRATION_TO_CALLBACK
+
+from ..config import PPPOConfig
+from ..notices import notice
+from ..spelling import require_known
+from ..trainer import PPPOTrainer
+from .launcher import device_count
+from .loading import model_arguments
+from .recipe import Recipe
+
+
+def run_training(recipe: Recipe) -> None:
+    model_id = recipe.model_id
+    # Without `use_cpu`, processes on a machine with no GPU would each train a copy of their own.
+    several_cpu_processes = int(os.environ.get("WORLD_SIZE", "1")) > 1 and device_count() == 0
+    config = recipe.config(**{"use_cpu": True} if several_cpu_processes else {})
+    _require_trackers(config)
+    with config.main_process_first(desc="loading the data"):
+        train_set, eval_set = recipe.load_data(config)
+    trainer = PPPOTrainer(
+        args=config, train_dataset=train_set, eval_dataset=eval_set, **model_arguments(recipe, config)
+    )
+    if recipe.script.ignore_bias_buffers:
+        masks = [name for name, buffer in trainer.model.named_buffers() if buffer.dtype is torch.bool]
+        torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(trainer.model, masks)
+
+    result = trainer.train(resume_from_checkpoint=config.resume_from_checkpoint)
+    _save(trainer, recipe)
+    trainer.save_metrics("train", result.metrics)
+    if eval_set is not None:
+        _evaluate(trainer)
+    trainer.save_state()
+    if config.push_to_hub:
+        trainer.push_to_hub(dataset_name=_hub_dataset(recipe))
+    notice(f"Trained {model_id} and saved the result in {config.output_dir}.")
+    trainer.end()
+
+
+def _require_trackers(config: PPPOConfig) -> None:
+    """The trainer would find out only after the model has loaded."""
+    for name in config.report_to:
+        require_known("report_to", name, INTEGRATION_TO_CALLBACK)
+        is_installed = getattr(integrations, f"is_{name}_available", None)
+        if is_installed is not None and not is_installed():
+            raise ImportError(
+                f"`report_to` names {name}, which is not installed. Install it or pass `--report_to none`."
+            )
+
+
+def _save(trainer: PPPOTrainer, recipe: Recipe) -> None:
+    # An internal call does not push: that happens once, at the end, with the card and the metrics.
+    trainer.save_model(_internal_call=True)
+    name = Path(trainer.args.hub_model_id or Path(trainer.args.output_dir).resolve()).name
+    trainer.create_model_card(model_name=name, dataset_name=_hub_dataset(recipe))
+
+
+def _evaluate(trainer: PPPOTrainer) -> None:
+    metrics = _last_step_evaluation(trainer) or trainer.evaluate()
+    trainer.log_metrics("eval", metrics)
+    trainer.save_metrics("eval", metrics)
+
+
+def _last_step_evaluation(trainer: PPPOTrainer) -> dict[str, Any] | None:
+    """Training often ends with an evaluation, which need not be repeated."""
+    if not trainer.args.load_best_model_at_end:
+        for entry in trainer.state.log_history:
+            if entry["step"] == trainer.state.global_step and "eval_loss" in entry:
+                return {key: value for key, value in entry.items() if key != "step"}
+    return None
+
+
+def _hub_dataset(recipe: Recipe) -> str | None:
+    """A card links its data set to the Hub, where a local path means nothing."""
+    name = recipe.script.dataset_name
+    return name if name and not Path(name).expanduser().exists() and "*" not in name else None
