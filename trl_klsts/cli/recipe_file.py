@@ -33,9 +33,9 @@ _Loader.add_implicit_resolver(_TAG + "float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+
 def read_recipe(path: Path) -> dict[str, Any]:
     """The recipe's settings. Their scalars stay text until their type is known: `no` and `007` may be names."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            loader = _Loader(file)
-            root = loader.get_single_node()
+        text = path.read_text(encoding="utf-8-sig")
+        loader = _Loader(text)
+        root = loader.get_single_node()
         if not isinstance(root, yaml.MappingNode):
             raise ValueError(f"{path} must hold `key: value` lines.")
         loader.flatten_mapping(root)
@@ -44,7 +44,7 @@ def read_recipe(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not a valid recipe: {_without_excerpt(error)}") from None
+        raise ValueError(f"{path} is not a valid recipe: {_without_excerpt(error)}{_invisible_cause(text)}") from None
 
 
 def read_value(text: str) -> Any:
@@ -73,3 +73,10 @@ def _without_excerpt(error: yaml.YAMLError) -> str:
         return str(error)
     start = f" ({error.context} on line {error.context_mark.line + 1})" if error.context_mark else ""
     return f"line {error.problem_mark.line + 1}, column {error.problem_mark.column + 1}: {error.problem}{start}."
+
+
+def _invisible_cause(text: str) -> str:
+    """Text copied from a web page looks right and is not."""
+    before, found, _ = text.partition("\N{NO-BREAK SPACE}")
+    line = before.count("\n") + 1
+    return f" Line {line} has a no-break space, which YAML does not take for a space." if found else ""

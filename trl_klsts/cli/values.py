@@ -25,6 +25,9 @@ _DESCRIPTIONS = {
 }
 _COMMA_SEPARATED_NAMES = re.compile(r"[\w.+-]+(, ?[\w.+-]+)+")
 _MISMATCH = object()
+# Mappings that hold no free text, so that a quoted "false" or "0.1" in them can only mean the flag or the number.
+_OPTION_BLOCKS = ("lr_scheduler_kwargs", "_checkpointing_kwargs", "deepspeed", "fsdp_config", "accelerator_config")
+_FLAG_OR_NUMBER = re.compile(r"true|True|false|False|-?\d+(\.\d*)?([eE][-+]?\d+)?")
 
 
 def convert(key: str, value: Any, hint: Any) -> Any:
@@ -47,7 +50,7 @@ def convert(key: str, value: Any, hint: Any) -> Any:
     if result is _MISMATCH:
         shown = "that" if is_secret(key) else "empty" if value is None else repr(value)
         raise ValueError(f"`{key}` must be {describe(hint)}, not {shown}.")
-    return result
+    return _unquoted(result) if isinstance(result, dict) and key.endswith(_OPTION_BLOCKS) else result
 
 
 def describe(hint: Any) -> str:
@@ -128,3 +131,9 @@ def _number(text: str, kinds: dict[Any, Any]) -> int | float | None:
     if exact == exact.to_integral_value() and (float not in kinds or text.lstrip("+-").isdigit()):
         return int(exact)
     return float(exact) if float in kinds else None
+
+
+def _unquoted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _unquoted(held) for key, held in value.items()}
+    return read_value(value) if isinstance(value, str) and _FLAG_OR_NUMBER.fullmatch(value) else value
