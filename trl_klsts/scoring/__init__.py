@@ -1,0 +1,1 @@
+"""Tokens in, log-probabilities out: packing, attention and the reference cache."""

@@ -1,0 +1,72 @@
+"""Attention over a trie, one call of the model's own backend for each branch.
+
+Tensors have transformers' layouts: (1, heads, tokens, size) going in, and (1, tokens, heads, size) coming out.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AttentionInterface
+
+from .rows import to_device
+from .trie import Branch, Trie
+
+# cuDNN would build and keep a graph for each new shape, and every branch has its own.
+_SHAPE_FREE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class TrieMask:
+    """What a layer gets as its mask: the trie, the layer's sliding window, and the backend that the model had."""
+
+    def __init__(self, trie: Trie, window: int | None, backend: str) -> None:
+        self.trie = trie
+        self.window = window
+        self.backend = backend
+        self._tensors: dict[tuple, Tensor] = {}
+
+    def shared_by_layers(self, key: tuple, make: Callable[[], Tensor]) -> Tensor:
+        if key not in self._tensors:
+            self._tensors[key] = make()
+        return self._tensors[key]
+
+    def along_paths(self, states: Tensor) -> Tensor:
+        """Keys or values as (tokens, heads, size), repeated so that each branch has its whole row."""
+        paths = self.shared_by_layers(("paths", states.device), lambda: to_device(self.trie.paths, states.device))
+        return states.squeeze(0).transpose(0, 1).index_select(0, paths)
+
+    def bias(self, branch: Branch, like: Tensor) -> Tensor:
+        def make() -> Tensor:
+            hidden = like.new_full((branch.new, branch.length), torch.finfo(like.dtype).min)
+            own = branch.length - branch.new
+            too_old = hidden.tril(own - self.window) if self.window else 0
+            return (hidden.triu(own + 1) + too_old)[None, None]
+
+        return self.shared_by_layers((branch, like.device, like.dtype), make)
+
+
+def attend_by_branch(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: TrieMask, backend: str, **options: Any
+) -> Tensor:
+    """`backend` is "sdpa" or "eager"."""
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+    attend = AttentionInterface().get(backend, eager)
+    branches = mask.trie.branches
+    queries = query.squeeze(0).transpose(0, 1).split([branch.new for branch in branches])
+    keys, values = (mask.along_paths(states).split([branch.length for branch in branches]) for states in (key, value))
+    outputs = []
+    with sdpa_kernel(_SHAPE_FREE_KERNELS) if query.is_cuda else nullcontext():
+        for branch, q, k, v in zip(branches, queries, keys, values, strict=True):
+            shared = branch.length - branch.new
+            # Without a mask the kernel skips half of the square, which is worth a few idle queries to fill it.
+            square = backend == "sdpa" and shared < branch.new and branch.length <= (mask.window or branch.length)
+            if square and shared:
+                q = nn.functional.pad(q, (0, 0, 0, 0, shared, 0))
+            bias = None if square else mask.bias(branch, v)
+            output, _ = attend(module, *(states.transpose(0, 1)[None] for states in (q, k, v)), bias, **options)
+            outputs.append(output[:, shared:] if square and shared else output)
+    return torch.cat(outputs, 1)

@@ -1,0 +1,98 @@
+"""Running a model on a trie, through transformers' attention and mask interfaces.
+
+The model's attention setting is changed only while it handles a trie, so `generate` and saving see the original.
+"""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from .attention import TrieMask, attend_by_branch
+from .rows import Row, to_device
+from .trie import Trie
+from .varlen import proven_kernel
+
+_NAME = "trl_klsts_trie"
+_running: ContextVar[tuple[Trie, str]] = ContextVar("running")
+
+
+def run_packed(model: Any, language_model: Any, rows: Sequence[Row], device: torch.device) -> tuple[Any, Tensor]:
+    """The fused head's outputs for each distinct prediction, and which of them each scored token of `rows` takes.
+
+    `model` is what gets called, with whatever wraps it; `language_model` is the transformers model inside.
+    """
+    trie = Trie(rows)
+    tokens, positions, sources, targets, predictions = (
+        to_device(array, device)
+        for array in (trie.tokens, trie.positions, trie.sources, trie.targets, trie.predictions)
+    )
+
+    def keep_scored_states(module: nn.Module, inputs: Any, output: Any) -> None:
+        states = output.last_hidden_state
+        output.last_hidden_state = states.index_select(1, sources.to(states.device))
+
+    config = language_model.config
+    backend = config._attn_implementation
+    token = _running.set((trie, backend))
+    try:
+        config._attn_implementation = _NAME
+        with language_model.base_model.register_forward_hook(keep_scored_states):
+            outputs = model(
+                input_ids=tokens[None],
+                position_ids=positions[None],
+                # Without a mask, transformers takes each jump in the positions for the start of a new sequence.
+                attention_mask=torch.ones_like(tokens)[None],
+                shift_labels=targets[None],
+                use_cache=False,
+                fused_lm_head=True,
+            )
+    finally:
+        config._attn_implementation = backend
+        _running.reset(token)
+    return outputs, predictions
+
+
+def prepare_for_packing(language_model: nn.Module) -> None:
+    """Hook each attention layer to recognise a trie, which checkpointing hands it again during the backward pass."""
+    for module in attention_layers(language_model):
+        if _select_trie_attention not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(_select_trie_attention, with_kwargs=True)
+            module.register_forward_hook(_restore_attention, with_kwargs=True, always_call=True)
+
+
+def attention_layers(language_model: nn.Module) -> list[nn.Module]:
+    return [module for module in language_model.modules() if type(module).__name__.endswith("Attention")]
+
+
+def _select_trie_attention(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    if isinstance(kwargs.get("attention_mask"), TrieMask):
+        module.config._attn_implementation = _NAME
+
+
+def _restore_attention(module: Any, args: Any, kwargs: dict[str, Any], output: Any = None) -> None:
+    if isinstance(mask := kwargs.get("attention_mask"), TrieMask):
+        module.config._attn_implementation = mask.backend
+
+
+def _trie_mask(local_size: int | None = None, **_: Any) -> TrieMask:
+    trie, backend = _running.get()
+    return TrieMask(trie, local_size, backend)
+
+
+def _trie_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: TrieMask, **options: Any
+) -> tuple[Tensor, None]:
+    mask = attention_mask
+    module.config._attn_implementation = mask.backend  # flash attention reads it to choose its library
+    if kernel := proven_kernel(module, query, value, mask, **options):
+        return kernel(module, query, key, value, mask, **options), None
+    needs_eager = mask.backend == "eager" or options.get("softcap") is not None or options.get("s_aux") is not None
+    return attend_by_branch(module, query, key, value, mask, "eager" if needs_eager else "sdpa", **options), None
+
+
+AttentionInterface.register(_NAME, _trie_attention)
+AttentionMaskInterface.register(_NAME, _trie_mask)
