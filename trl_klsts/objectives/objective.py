@@ -87,7 +87,7 @@ class Objective:
     def rewards(self, logps: Tensor, mask: Tensor, ref_logps: Tensor | None = None) -> Tensor:
         if logps.ndim != 2 or len(logps) % 2 or mask.shape != logps.shape:
             raise ValueError(
-                f"`logps` and `mask` must both have the shape (2B, T), not {tuple(logps.shape)} and {tuple(mask.shape)}."
+                f"`logps` and `mask` must both have shape (2B, T), not {tuple(logps.shape)} and {tuple(mask.shape)}."
             )
         utility = self._utility(logps, mask)
         if self.reference_free:

@@ -153,7 +153,7 @@ def _checked_weights(weights: Any, names: list[str]) -> list[float]:
     numbers = isinstance(weights, list | tuple) and all(isinstance(w, Real) and math.isfinite(w) for w in weights)
     if not numbers or len(weights) != len(names) or not any(weights):
         raise ValueError(
-            f"`loss_weights` needs one number for each of the {len(names)} in `loss_type`, not all 0; it is {weights!r}."
+            f"`loss_weights` needs a number for each of the {len(names)} in `loss_type`, not all 0; it is {weights!r}."
         )
     return [float(weight) for weight in weights]
 

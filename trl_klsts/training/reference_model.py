@@ -1,0 +1,76 @@
+"""Choosing what plays the reference: nothing, the policy without its adapter, or a model of its own."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from accelerate.utils import DistributedType, is_peft_model
+from torch import nn
+from trl.trainer.utils import create_model_from_path
+
+from ..scoring.support import language_model_of
+
+
+class Deferred(nn.Module):
+    """Given to TRL as `ref_model` so that it loads none. `make` is called on the policy once that exists."""
+
+    def __init__(self, make: Callable[[Any], Any] = lambda policy: None) -> None:
+        super().__init__()
+        self.make = make
+
+
+def choose_reference(model: Any, ref_model: Any, args: Any, peft_config: Any, scored_ahead: bool) -> Any:
+    """What to pass to `DPOTrainer` as `ref_model`, so that the default is `model` as it is before training."""
+    if isinstance(ref_model, str):
+        return Deferred(lambda policy: _load(ref_model, policy, args))
+    if args.ref_model_init_kwargs:
+        raise ValueError("`ref_model_init_kwargs` is set, but `ref_model` is not a name to load.")
+    if ref_model is not None:
+        return ref_model
+    if peft_config is not None or is_peft_model(model):
+        return None if _adapter_holds_all_changes(model, peft_config) else Deferred(_frozen_copy)
+    if scored_ahead and not is_sharded(args):
+        return Deferred()
+    # TRL loads the reference from disk, which is right only if the policy comes from there unchanged.
+    return None if isinstance(model, str) else Deferred(_frozen_copy)
+
+
+def is_sharded(args: Any) -> bool:
+    """Whether an engine takes over the weights, after which a forward pass may be a collective call."""
+    return (
+        bool(args.fsdp)
+        or args.distributed_state.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)
+        or args.deepspeed_plugin is not None
+    )
+
+
+def _adapter_holds_all_changes(model: Any, peft_config: Any) -> bool:
+    """Whether TRL gets the starting model back by switching the adapter off, or to a copy of it."""
+    if not is_peft_model(model):
+        return getattr(peft_config, "bias", "none") == "none"
+    trainable = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    return model.active_adapters == ["default"] and all("default" in name.split(".") for name in trainable)
+
+
+def _frozen_copy(policy: Any) -> Any:
+    model = language_model_of(policy)
+    if not any(hasattr(weight, "ds_tensor") for weight in model.parameters()):
+        return copy.deepcopy(model).requires_grad_(False)
+    # ZeRO-3 has split the weights among the ranks. A new model is split the same way, and takes over each part.
+    twin = type(model)._from_config(copy.deepcopy(model.config), dtype=model.dtype)
+    for name, weight in twin.named_parameters():
+        weight.ds_tensor.data.copy_(model.get_parameter(name).ds_tensor)
+    return twin.requires_grad_(False)
+
+
+def _load(name: str, policy: Any, args: Any) -> Any:
+    like_policy = {
+        "dtype": policy.dtype,
+        "attn_implementation": policy.config._attn_implementation,
+        "trust_remote_code": args.trust_remote_code,
+    }
+    if args.world_size > 1 or is_sharded(args):
+        like_policy["device_map"] = None
+    if getattr(policy, "is_loaded_in_4bit", False) or getattr(policy, "is_loaded_in_8bit", False):
+        like_policy["quantization_config"] = policy.config.quantization_config
+    return create_model_from_path(name, **like_policy | (args.ref_model_init_kwargs or {})).requires_grad_(False)
