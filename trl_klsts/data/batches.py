@@ -1,21 +1,25 @@
 """The work on one batch of rows, in the forms that tables and streams map."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import date
 from itertools import compress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from datasets import Features
+from datasets import Dataset, Features
+from datasets.fingerprint import Hasher, generate_random_fingerprint
 
 from ..notices import notice
+from .batch_encoder import encoder_for
 from .columns import ID_COLUMNS
 from .facts import FACTS, facts_of
 from .pair import Pair
 from .reader import LABEL_TYPES, RowReader, batch_rows
 from .tokens import tokenise
 from .truncation import Limits
+from .versions import code_version
 
 FACTS_COLUMN = "_pair_facts"
 ADDED_TYPES = dict.fromkeys(ID_COLUMNS, pa.list_(pa.int32())) | LABEL_TYPES
@@ -23,18 +27,28 @@ ADDED_TYPES = dict.fromkeys(ID_COLUMNS, pa.list_(pa.int32())) | LABEL_TYPES
 
 @dataclass(frozen=True)
 class BatchPreparer:
-    """`datasets` hashes these fields for its cache key, so they hold all that the result depends on."""
-
     reader: RowReader
     processing_class: Any
     limits: Limits
-    environment: tuple[str, ...]
+
+    def fingerprint(self, dataset: Dataset) -> str:
+        """The cache key of `dataset` once it is prepared."""
+        # Some templates, such as Llama 3.2's, write today's date into every prompt.
+        template = str(getattr(self.processing_class, "chat_template", None))
+        day = date.today().isoformat() if "strftime_now" in template else None
+        # Without the name, which is only for messages, the same rows share one entry.
+        recipe = repr((dataset._fingerprint, replace(self.reader, name=""), self.limits, code_version(), day))
+        try:
+            return Hasher.hash((recipe, encoder_for(self.processing_class).identity()))
+        except Exception:
+            # A tokenizer with Python parts may refuse to be serialised. It then goes uncached, as in `datasets`.
+            return generate_random_fingerprint()
 
     def prepare(
         self, pairs: list[Pair], labels: dict[str, list[Any]], indices: Sequence[int]
     ) -> tuple[dict[str, list[Any]], np.ndarray]:
         """The columns to add, and the pairs' facts."""
-        tokens = tokenise(pairs, self.processing_class, self.reader.name, indices)
+        tokens = tokenise(pairs, encoder_for(self.processing_class), self.reader.name, indices)
         cut = [self.limits.cut(whole) for whole in tokens]
         ids = {column: [kept[part] for kept in cut] for part, column in enumerate(ID_COLUMNS)}
         return ids | labels, facts_of(pairs, tokens, cut, labels, self.limits)

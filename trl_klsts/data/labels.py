@@ -83,7 +83,7 @@ class Labels:
     columns: tuple[str, ...]
     codes: dict[str, Shares]
     # Where other cells are fractions, a 0 or a 1 is a probability too.
-    probability_columns: frozenset[str]
+    probability_columns: tuple[str, ...]
     # One column of counts for each outcome, where `label_mapping` maps the columns' names.
     outcomes: tuple[Shares, ...]
 
@@ -93,7 +93,7 @@ class Labels:
         fractional = [name for name in columns if any(type(_decoded(row.get(name))) is float for row in sample)]
         names = [_code(_decoded(column)) for column in columns]
         outcomes = tuple(codes[name] for name in names) if len(names) > 1 and set(names) <= set(codes) else ()
-        return cls(tuple(columns), codes, frozenset(fractional), outcomes)
+        return cls(tuple(columns), codes, tuple(fractional), outcomes)
 
     def shares(self, row: Row) -> Shares:
         if self.outcomes:

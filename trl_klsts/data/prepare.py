@@ -1,6 +1,5 @@
 """From a data set in any supported shape to the token columns that TRL trains on."""
 
-from datetime import date
 from math import ceil
 from typing import Any
 
@@ -17,10 +16,9 @@ from .layout import columns_of
 from .reader import SAMPLE_SIZE, RowReader, Rows, first_rows, plain
 from .settings import PairSettings
 from .truncation import Limits
-from .versions import code_version
 
 # Memory follows the text in a batch, so batches of long rows are smaller.
-_BATCH_CHARACTERS = 500_000
+_BATCH_CHARACTERS = 250_000
 
 
 def prepare_pairs(dataset: Rows, processing_class: Any, settings: PairSettings, name: str) -> tuple[Rows, Audit]:
@@ -36,7 +34,7 @@ def prepare_pairs(dataset: Rows, processing_class: Any, settings: PairSettings, 
     dataset = plain(dataset)
     sample = first_rows(dataset, name)
     reader = RowReader.find(sample, settings, name)
-    preparer = BatchPreparer(reader, processing_class, Limits.of(settings), _environment(processing_class))
+    preparer = BatchPreparer(reader, processing_class, Limits.of(settings))
     batch_size = _batch_size(sample, reader)
 
     is_stream = isinstance(dataset, IterableDataset)
@@ -54,12 +52,6 @@ def prepare_pairs(dataset: Rows, processing_class: Any, settings: PairSettings, 
     if audit.is_complete:
         _require_something_to_learn(audit, settings)
     return prepared, audit
-
-
-def _environment(processing_class: Any) -> tuple[str, ...]:
-    # Some templates, such as Llama 3.2's, write today's date into every prompt.
-    is_dated = "strftime_now" in str(processing_class.chat_template)
-    return code_version(), date.today().isoformat() if is_dated else ""
 
 
 def _batch_size(sample: list[Row], reader: RowReader) -> int:
@@ -86,6 +78,7 @@ def _prepare_table(
         fn_kwargs={"source_features": dataset.features},
         features=Features(own | Features.from_arrow_schema(pa.schema([*added, (FACTS_COLUMN, pa.binary())]))),
         num_proc=processes if processes > 1 else None,
+        new_fingerprint=preparer.fingerprint(dataset),
         desc=f"Tokenising {name}",
     )
     facts = unpack_facts(mapped.data.column(FACTS_COLUMN))

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .cells import place
-from .encoders import Encoder, Ids, encoder_for
+from .encoder import Encoder, Ids
 from .pair import Pair
 from .prefixes import common_length
 
@@ -18,8 +18,7 @@ class Tokens(NamedTuple):
     prompt_end_moved: bool = False
 
 
-def tokenise(pairs: list[Pair], processing_class: Any, name: str, indices: Sequence[int]) -> list[Tokens]:
-    encoder = encoder_for(processing_class)
+def tokenise(pairs: list[Pair], encoder: Encoder, name: str, indices: Sequence[int]) -> list[Tokens]:
     try:
         return _tokenise(pairs, encoder)
     except Exception:
@@ -33,7 +32,7 @@ def tokenise(pairs: list[Pair], processing_class: Any, name: str, indices: Seque
 
 
 def _tokenise(pairs: list[Pair], encoder: Encoder) -> list[Tokens]:
-    if not encoder.processing_class.chat_template:
+    if not encoder.can_chat:
         pairs = [_as_text(pair) if pair.is_chat else pair for pair in pairs]
     groups = defaultdict(list)
     for position, pair in enumerate(pairs):
@@ -66,7 +65,7 @@ def _tokenise_alike(pairs: list[Pair], encoder: Encoder) -> list[Tokens]:
         wholes = [
             pair.prompt + answer.removesuffix(eos) + eos for pair in pairs for answer in (pair.chosen, pair.rejected)
         ]
-        ids = encoder.texts(prompts + wholes)
+        ids = encoder.texts(prompts, wholes)
     count = len(pairs)
     return list(map(_divide, ids[:count], ids[count::2], ids[count + 1 :: 2]))
 
