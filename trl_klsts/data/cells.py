@@ -11,6 +11,17 @@ _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 60
 
 
+class WrittenFloat(float):
+    """A number that remembers its spelling: an answer of 1.50 is not 1.5."""
+
+    text: str
+
+    def __new__(cls, text: str) -> "WrittenFloat":
+        number = super().__new__(cls, text)
+        number.text = str(text)
+        return number
+
+
 class CellError(ValueError):
     """A bad cell. Whoever walks the rows knows which row it is in, and calls `at`."""
 
@@ -41,7 +52,7 @@ def as_text(cell: object, column: str) -> str:
     if is_null(cell):
         raise CellError(column, "the cell is null or missing.")
     if isinstance(cell, int | float):
-        return json.dumps(cell)
+        return cell.text if isinstance(cell, WrittenFloat) else json.dumps(cell)
     raise CellError(column, f"expected text or a list of messages, found {shown(cell)}.")
 
 

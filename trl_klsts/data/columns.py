@@ -7,6 +7,7 @@ from ..spelling import did_you_mean, require_known
 
 PARTS = ("prompt", "chosen", "rejected", "system")
 ID_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
+IMAGE_COLUMNS = ("image", "images")
 # Where there is no `prompt`: ShareGPT, Orca and Alpaca. The first column of an entry must exist.
 PROMPT_ALIASES = (("conversations",), ("messages",), ("question",), ("instruction", "input"), ("input",))
 

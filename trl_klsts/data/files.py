@@ -9,22 +9,21 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from hashlib import file_digest, sha256
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-from datasets import Dataset, Features, IterableDataset, Json, Value, load_dataset
+from datasets import Dataset, Features, IterableDataset, Json, Value
 
-from .cells import Row, as_text, is_null
+from .cells import Row, WrittenFloat, as_text, is_null
 from .columns import PARTS, PROMPT_ALIASES, folded, named_columns
 from .csv_files import csv_rows
-from .json_files import WrittenFloat, json_rows
+from .json_files import json_rows
+from .parquet_files import load_parquet
 from .reader import Rows
 from .settings import as_dict
-from .text_files import COMPRESSIONS, format_of, open_bytes
-from .versions import code_version
+from .text_files import COMPRESSIONS, format_of
+from .versions import code_version, content_hash
 
 TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 FORMATS = (*TEXT_FORMATS, ".parquet")
@@ -51,38 +50,17 @@ def load_files(paths: Sequence[Path], dataset_columns: dict[str, Any], streaming
                 f"which may be followed by {', '.join(COMPRESSIONS)}."
             )
     if format_of(paths[0]) == ".parquet":
-        return _load_parquet(paths, streaming)
+        return load_parquet(paths, streaming)
     named = [name for names in named_columns(dataset_columns).values() for name in names]
     text_columns = {folded(name) for names in (PARTS, *PROMPT_ALIASES, named) for name in names}
     files = _TextFiles(tuple(paths), tuple(sorted(text_columns)))
     if streaming:
         return IterableDataset.from_generator(files.rows)
     features = files.features()
-    key = sha256(repr((_content_hash(paths), files.text_columns, code_version())).encode()).hexdigest()
+    key = sha256(
+        repr((content_hash(paths), list(map(format_of, paths)), files.text_columns, code_version())).encode()
+    ).hexdigest()
     return Dataset.from_generator(files.stored_rows, features, gen_kwargs={"features": features}, fingerprint=key[:32])
-
-
-def _content_hash(paths: Sequence[Path]) -> str:
-    """`datasets` goes by a file's modification time, which copies and archives preserve."""
-    digest = sha256()
-    for path in paths:
-        with path.open("rb") as stream:
-            digest.update(format_of(path).encode() + file_digest(stream, "sha256").digest())
-    return digest.hexdigest()
-
-
-def _load_parquet(paths: Sequence[Path], streaming: bool) -> Rows:
-    rows = 0
-    for path in paths:
-        try:
-            with open_bytes(path) as stream:
-                rows += pq.read_metadata(stream).num_rows
-        except pa.ArrowInvalid as error:
-            raise ValueError(f"{path} is not a whole Parquet file: {error}") from None
-    if not rows:
-        raise ValueError(f"There are no rows in {paths[0]}.")
-    name = None if streaming else _content_hash(paths)[:32]
-    return load_dataset("parquet", name, data_files=list(map(str, paths)), split="train", streaming=streaming)
 
 
 @dataclass(frozen=True)
@@ -119,7 +97,7 @@ class _TextFiles:
         for row in self.rows():
             for column in text:
                 if not isinstance(cell := row.get(column), str):
-                    row[column] = None if is_null(cell) else getattr(cell, "text", None) or as_text(cell, column)
+                    row[column] = None if is_null(cell) else as_text(cell, column)
             for column in nested:
                 row[column] = stored_json(row.get(column))
             yield row

@@ -6,20 +6,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from .cells import Row, shown
+from .cells import Row, WrittenFloat, shown
 from .text_files import open_text
-
-
-class WrittenFloat(float):
-    """A number that remembers its spelling: an answer of 1.50 is not 1.5."""
-
-    text: str
-
-    def __new__(cls, text: str) -> "WrittenFloat":
-        number = super().__new__(cls, text)
-        number.text = text
-        return number
-
 
 _DECODER = json.JSONDecoder(parse_float=WrittenFloat)
 

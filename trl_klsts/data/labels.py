@@ -90,7 +90,7 @@ class Labels:
     @classmethod
     def find(cls, columns: list[str], label_mapping: dict[Any, Any], sample: list[Row]) -> "Labels":
         codes = label_codes(label_mapping)
-        fractional = [name for name in columns if any(type(_decoded(row.get(name))) is float for row in sample)]
+        fractional = [name for name in columns if any(isinstance(_decoded(row.get(name)), float) for row in sample)]
         names = [_code(_decoded(column)) for column in columns]
         outcomes = tuple(codes[name] for name in names) if len(names) > 1 and set(names) <= set(codes) else ()
         return cls(tuple(columns), codes, tuple(fractional), outcomes)

@@ -6,7 +6,7 @@ from os.path import commonprefix
 from typing import Any
 
 from .cells import Row
-from .columns import ID_COLUMNS, PROMPT_ALIASES, find_column, listed, named_columns, require_column
+from .columns import ID_COLUMNS, IMAGE_COLUMNS, PROMPT_ALIASES, find_column, listed, named_columns, require_column
 
 # Pairs that were read before data sets of different shapes were joined.
 MIXED_COLUMN = "mixed_pair"
@@ -25,6 +25,7 @@ class Layout:
     is_tokenised: bool = False
     prompt_is_user_turn: bool = False
     answers_repeat_prompt: bool = False
+    has_images: bool = False
 
     @property
     def columns(self) -> list[str]:
@@ -61,6 +62,7 @@ def find_layout(sample: list[Row], dataset_columns: dict[str, Any], source: str)
         system=found["system"][0] if "system" in found else None,
         template_columns=tuple(name for name in ("tools", "chat_template_kwargs") if name in columns),
         prompt_is_user_turn="system" in named or isinstance(dataset_columns.get("prompt"), list),
+        has_images=any(name in columns for name in IMAGE_COLUMNS),
     )
     if "prompt" not in found:
         return _with_unnamed_prompt(layout, sample, columns, source)
@@ -117,7 +119,8 @@ def _most_answers_hold(sample: list[Row], column: str, layout: Layout) -> bool:
     def holds(row: Row) -> bool:
         answer, prompt = row.get(layout.chosen), row.get(column)
         if isinstance(answer, list):
-            return any(isinstance(m, dict) and (m.get("role") or m.get("from")) in ("user", "human") for m in answer)
+            opening = answer[0] if answer and isinstance(answer[0], dict) else {}
+            return (opening.get("role") or opening.get("from")) in ("system", "user", "human")
         shared = _shared_text(row, layout) or ""
         if len(shared) <= _LONGEST_CHANCE_PREFIX or not isinstance(prompt, str):
             return False

@@ -53,3 +53,17 @@ def turn(role: str, content: str) -> Messages:
 def spoken(messages: Messages) -> list[tuple[str, Any]]:
     """Who says what. Other keys are left out, as Arrow pads them with nulls that differ from column to column."""
     return [(message["role"], message.get("content")) for message in messages]
+
+
+def without_nulls(messages: Messages) -> Messages:
+    return [{key: value for key, value in message.items() if value is not None} for message in messages]
+
+
+def without_images(messages: Messages) -> Messages:
+    """TRL's collator tokenises rows with images as it trains. Before that, only their text can be audited."""
+    return [
+        {**message, "content": [part for part in message["content"] if part.get("type") != "image"]}
+        if isinstance(message.get("content"), list)
+        else message
+        for message in messages
+    ]

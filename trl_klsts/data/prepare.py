@@ -110,6 +110,8 @@ def _notes(sample: list[Row], reader: RowReader, settings: PairSettings) -> list
         notes.append("The answers repeat the prompt, which is read once.")
     if settings.chat_template is not None and not is_chat:
         notes.append("These rows hold no messages, so `chat_template` is only saved with the tokenizer.")
+    if layout.has_images:
+        notes.append("These counts leave the images out, and training drops no pair that has them.")
     system = find_column("system", columns_of(sample))
     if system and layout.prompt and not layout.system and not layout.is_tokenised:
         notes.append(f"As in TRL, the column {system!r} is not read unless `dataset_columns` names it.")

@@ -9,7 +9,7 @@ import pyarrow as pa
 from datasets import Dataset, Features, IterableDataset
 
 from .cells import CellError, Row
-from .columns import require_column
+from .columns import IMAGE_COLUMNS, require_column
 from .labels import Labels, read_number
 from .layout import Layout, columns_of, find_layout
 from .pair import Pair
@@ -33,7 +33,7 @@ def first_rows(dataset: Rows, name: str) -> list[Row]:
     if isinstance(dataset, Dataset):
         # Leave images and audio undecoded: only their column names matter here.
         head = dataset.with_format("arrow")[:SAMPLE_SIZE]
-        media = [column for column in ("image", "images", "audio", "video") if column in head.column_names]
+        media = [column for column in (*IMAGE_COLUMNS, "audio", "video") if column in head.column_names]
         sample = [row | dict.fromkeys(media) for row in table_rows(head.drop_columns(media), dataset.features)]
     else:
         sample = list(islice(dataset, SAMPLE_SIZE))

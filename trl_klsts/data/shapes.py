@@ -4,7 +4,7 @@ from typing import Any
 
 from .cells import CellError, Row, as_text, from_json, is_null, shown
 from .layout import MIXED_COLUMN, Layout, starts_with
-from .messages import Messages, read_messages, spoken, turn
+from .messages import Messages, read_messages, spoken, turn, without_images, without_nulls
 from .pair import Pair
 from .prefixes import common_length
 
@@ -34,6 +34,8 @@ def read_pair(row: Row, layout: Layout) -> Pair:
     prompt, chosen, rejected = _conversation(prompt, _as_answer(chosen), _as_answer(rejected), layout)
     if layout.system and (system := _optional_text(row, layout.system)).strip() and prompt[0]["role"] != "system":
         prompt = turn("system", system) + prompt
+    if layout.has_images:
+        prompt = without_images(prompt)
     return Pair(prompt, chosen, rejected, _template_kwargs(row, layout), made_from_text=all_text)
 
 
@@ -78,8 +80,14 @@ def _split_transcripts(chosen: str, rejected: str) -> Pair:
 def _conversation(
     prompt: str | Messages | None, chosen: Messages, rejected: Messages, layout: Layout
 ) -> tuple[Messages, Messages, Messages]:
-    shared = _prompt_length(chosen, rejected)
-    answers_hold_a_question = any(message["role"] == "user" for message in chosen[:shared])
+    # Arrow pads messages with the keys of the others in their column.
+    is_padded_alike = chosen[0].keys() == rejected[0].keys()
+    shared = _prompt_length(*((chosen, rejected) if is_padded_alike else map(without_nulls, (chosen, rejected))))
+    # An answer of several turns has user messages too, but opens with the assistant's.
+    answers_hold_a_question = any(
+        role == "user" and (chosen[0]["role"] != "assistant" or content == prompt)
+        for role, content in spoken(chosen[:shared])
+    )
     if isinstance(prompt, list):
         if not answers_hold_a_question:
             return _without_answer(prompt, chosen, layout), chosen, rejected

@@ -6,20 +6,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from datasets import (
-    Dataset,
-    ReadInstruction,
-    concatenate_datasets,
-    load_dataset,
-    load_dataset_builder,
-    load_from_disk,
-)
+from datasets import ReadInstruction, concatenate_datasets, load_dataset, load_dataset_builder, load_from_disk
 
 from ..spelling import did_you_mean
 from .columns import listed
 from .files import FORMATS, TEXT_FORMATS, load_files
 from .reader import Rows
 from .text_files import format_of
+
+
+def _holds_rows(path: Path) -> bool:
+    return format_of(path) in FORMATS
 
 
 @dataclass
@@ -35,20 +32,24 @@ class Source:
     def is_file(self) -> bool:
         path = Path(self.path).expanduser()
         # A name such as "data/pairs.jsonl" is a mistyped path far more often than a Hub id.
-        return path.is_file() or (format_of(path) in FORMATS and not path.is_dir())
+        return path.is_file() or (_holds_rows(path) and not path.is_dir())
 
     @cached_property
     def splits(self) -> dict[str, Any]:
         """Each split's rows, or the local files that hold them."""
         path = Path(self.path).expanduser()
-        is_saved = (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
-        if (self.is_file or is_saved) and self.config not in (None, "default"):
+        # What `save_to_disk` writes: one split, or a folder for each.
+        saved = {state.parent.name: state.parent for state in sorted(path.glob("*/state.json"))}
+        if (path / "state.json").is_file():
+            saved = {"train": path}
+        elif saved and not (path / "dataset_dict.json").is_file() and any(map(_holds_rows, path.iterdir())):
+            saved = {}
+        if (self.is_file or saved) and self.config not in (None, "default"):
             raise ValueError(f"{self.path} has no configurations, so {self.config!r} cannot be chosen from it.")
         if self.is_file:
             return {"train": [path]}
-        if is_saved:
-            saved = load_from_disk(str(path))
-            splits = {"train": saved} if isinstance(saved, Dataset) else saved
+        if saved:
+            splits = {name: load_from_disk(str(folder)) for name, folder in saved.items()}
             return {name: rows.to_iterable_dataset() if self.streaming else rows for name, rows in splits.items()}
         if not path.exists() and (path.is_absolute() or self.path.startswith(".") or self.path.count("/") > 1):
             raise FileNotFoundError(f"There is no file or folder {self.path!r}.")

@@ -1,7 +1,8 @@
-"""What cached results depend on beyond their inputs."""
+"""Parts of cache keys that `datasets` would leave out."""
 
+from collections.abc import Iterable
 from functools import cache
-from hashlib import sha256
+from hashlib import file_digest, sha256
 from importlib.metadata import version
 from pathlib import Path
 
@@ -13,3 +14,12 @@ def code_version() -> str:
     for path in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+def content_hash(paths: Iterable[Path]) -> str:
+    """`datasets` goes by a file's modification time, which copies and archives preserve."""
+    digest = sha256()
+    for path in paths:
+        with path.open("rb") as stream:
+            digest.update(file_digest(stream, "sha256").digest())
+    return digest.hexdigest()[:32]

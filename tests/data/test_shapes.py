@@ -1,0 +1,210 @@
+import pytest
+from datasets import Dataset
+
+from tests.data.helpers import ID_COLUMNS, assistant, ids, pair, prepare, system, texts, user
+from tests.data.tokenizer_kinds import trained_tokenizer
+from tests.tiny import tiny_pairs
+
+ASKED = "<s>user\nQ?</s><s>assistant\n"
+INSTRUCTED = "<s>system\nBe brief.</s>" + ASKED
+Q, S, A, B = user("Q?"), system("Be brief."), assistant("yes"), assistant("no")
+
+
+def sharegpt(speaker, value):
+    return {"from": speaker, "value": value}
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        (pair("Q?", [Q, A], [Q, B], messages=[Q, A]), ASKED),
+        (pair("Q?", [S, Q, A], [S, Q, B]), INSTRUCTED),
+        (pair("Q?", [A], [B]), ASKED),
+        (pair("Q?", [S, A], [S, B]), INSTRUCTED),
+        (pair([Q], "yes", "no"), ASKED),
+        (pair([Q], [Q, A], [Q, B]), ASKED),
+        (pair([S, Q], [Q, A], [Q, B]), INSTRUCTED),
+        (pair([Q], [S, Q, A], [S, Q, B]), INSTRUCTED),
+        ({"chosen": [Q | {"name": None}, A | {"name": "x"}], "rejected": [Q, B]}, ASKED),
+        ({"messages": [Q, A], "chosen": A, "rejected": B}, ASKED),
+        ({"system": "Be brief.", "question": "Q?", "chosen": "yes", "rejected": "no"}, INSTRUCTED),
+        ({"system": "", "question": "Q?", "chosen": "yes", "rejected": "no"}, ASKED),
+        ({"system": "Be brief.", "input": "Q?", "chosen": "yes", "rejected": "no"}, INSTRUCTED),
+        ({"instruction": "Q?", "input": None, "chosen": "yes", "rejected": "no"}, ASKED),
+        (
+            {
+                "conversations": [sharegpt("system", "Be brief."), sharegpt("human", "Q?")],
+                "chosen": sharegpt("gpt", "yes"),
+                "rejected": sharegpt("gpt", "no"),
+            },
+            INSTRUCTED,
+        ),
+        (
+            {
+                "chosen": [sharegpt("human", "Q?"), sharegpt("gpt", "yes")],
+                "rejected": [sharegpt("human", "Q?"), sharegpt("gpt", "no")],
+            },
+            ASKED,
+        ),
+    ],
+)
+def test_conversations_in_every_shape(row, prompt):
+    assert texts([row]) == [(prompt, "yes</s>", "no</s>")]
+
+
+def test_answers_of_several_turns_keep_their_prompt():
+    turns = [assistant("Which?"), user("This.")]
+    for column in ("prompt", "question"):
+        assert texts([{column: "Q?", "chosen": [*turns, A], "rejected": [*turns, B]}])[0][0] == ASKED
+
+
+def test_the_text_of_rows_with_images_can_be_audited(tokenizer):
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content | map(attribute='text') | join }}{% endfor %}"
+    asked, yes, no = ([{"type": "text", "text": text}] for text in ("Q?", "yes", "no"))
+    rows = [pair([user([{"type": "image"}, *asked])], [assistant(yes)], [assistant(no)], images=["cat.png"])]
+    assert texts(rows, tokenizer) == [("Q?", "yes", "no")]
+    assert "leave the images out" in str(prepare(rows, tokenizer)[1])
+
+
+def test_a_question_is_plain_text_without_a_chat_template(tokenizer):
+    tokenizer.chat_template = None
+    row = {"system": "Be brief.", "question": "Q?", "chosen": "yes", "rejected": "no"}
+    assert texts([row], tokenizer) == [("Be brief.\n\nQ?\n\n", "yes</s>", "no</s>")]
+    with pytest.raises(ValueError, match="Set `chat_template`"):
+        prepare([pair([Q], [A], [B])], tokenizer)
+
+
+def test_a_prompt_that_the_answers_repeat_is_read_once():
+    assert texts([pair("Q?", "Q? a", "Q? b")]) == [("Q?", " a</s>", " b</s>")]
+
+
+def test_an_echo_in_one_row_is_part_of_the_answers():
+    assert texts([pair(), pair(), pair("1", "10", "12")])[2] == ("1", "10</s>", "12</s>")
+
+
+def test_a_prompt_that_starts_with_bos_gets_no_second_one():
+    tokenizer = trained_tokenizer("prefix space")
+    prepared, _ = prepare([pair("<s>the cat"), pair("the cat")], tokenizer)
+    assert [row.count(tokenizer.bos_token_id) for row in prepared["prompt_ids"]] == [1, 1]
+
+
+def test_mapped_columns():
+    row = {"Ask": "Q?", "about": "cats", "rules": "Be brief.", "good": "yes", "bad": "no"}
+    answers = {"chosen": "good", "rejected": "bad"}
+    assert texts([row], dataset_columns={"prompt": "ask", **answers}) == [("Q?", "yes</s>", "no</s>")]
+    assert texts([row], dataset_columns={"prompt": "Ask", "system": "rules", **answers})[0][0] == INSTRUCTED
+    joined = texts([row], dataset_columns={"prompt": ["Ask", "about"], **answers})
+    assert joined[0][0] == ASKED.replace("Q?", "Q?\n\ncats")
+
+
+def test_a_prompt_under_an_unknown_name_is_not_left_out():
+    rows = [{"query": "Q?", "chosen": "The cat", "rejected": "The dog"}]
+    with pytest.raises(ValueError, match=r"no column 'prompt'.*`dataset_columns`.*'query'"):
+        prepare(rows)
+    assert texts(rows, dataset_columns={"prompt": None}) == [("The", " cat</s>", " dog</s>")]
+
+
+def test_answers_that_differ_from_their_first_character_keep_it():
+    assert texts([{"chosen": "a ", "rejected": "b"}]) == [("", "a </s>", "b</s>")]
+
+
+def test_numbers_and_booleans_are_text():
+    assert texts([pair(chosen=42, rejected=True)]) == [("Q?", "42</s>", "true</s>")]
+
+
+def test_token_ids_pass_through():
+    assert ids(prepare([dict(zip(ID_COLUMNS, ([5, 6], [5, 6, 7], [5, 6, 8]), strict=True))])[0]) == [
+        ([5, 6], [5, 6, 7], [5, 6, 8])
+    ]
+    older = {"prompt_input_ids": [5, 6], "chosen_input_ids": [5, 6, 7], "rejected_input_ids": [5, 6, 8]}
+    assert ids(prepare([older])[0]) == [([5, 6], [7], [8])]
+
+
+def test_text_wins_over_the_ids_beside_it():
+    assert texts([pair(prompt_ids=[5], chosen_ids=[6], rejected_ids=[7])]) == [("Q?", " a</s>", " b</s>")]
+
+
+def test_preparing_twice_changes_nothing_and_other_columns_survive():
+    rows = tiny_pairs(20).add_column("vote", ["tie", "chosen"] * 10).add_column("extra", [{"k": [1]}] * 20)
+    settings = {"max_length": 22, "max_completion_length": 5, "label_column": "vote"}
+    once, _ = prepare(rows, **settings)
+    assert 0 < len(once) < 20
+    assert prepare(once, **settings)[0].to_list() == once.to_list()
+    assert all(row in rows.to_list() for row in once.select_columns(rows.column_names))
+    only_ids = once.select_columns([*ID_COLUMNS, "vote"])
+    assert ids(prepare(only_ids, **settings)[0]) == ids(once)
+
+
+def test_formats_and_transforms_are_respected():
+    rows = Dataset.from_list([pair()])
+    assert texts(rows.with_format("torch")) == texts(rows)
+    shouted = rows.with_transform(lambda batch: {**batch, "chosen": [text.upper() for text in batch["chosen"]]})
+    assert texts(shouted) == [("Q?", " A</s>", " b</s>")]
+
+
+def test_prompt_and_answer_limits():
+    rows = [pair("abcdef", "ghijk", "l")]
+    assert texts(rows, max_prompt_length=2, max_completion_length=3, max_length=4) == [("ef", "ghi", "l</s>")]
+
+
+def test_a_chat_template_from_a_file(tokenizer, tmp_path):
+    template = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
+    (tmp_path / "chat.jinja").write_text(template)
+    assert texts([pair([Q], [A], [B])], tokenizer, chat_template=str(tmp_path / "chat.jinja")) == [
+        ("[Q?]", "[yes]", "[no]")
+    ]
+    assert tokenizer.chat_template == template
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "message"),
+    [
+        (pair(), pair(chosen=None), "column 'chosen': the cell is null"),
+        (pair(), pair(prompt=None), "column 'prompt': the cell is null"),
+        (pair([Q], [A], [B]), pair([Q], [A], []), "column 'rejected': the list of messages is empty"),
+        (pair([Q], [A], [B]), pair([user(None)], [A], [B]), "column 'prompt': the `content` .* is null"),
+        (pair([Q], [A], [B]), pair([Q], [{"role": None, "content": "x"}], [B]), "column 'chosen'.* no `role`"),
+        (pair([Q], [A], [B]), pair([Q], [None], [B]), "column 'chosen': expected a message"),
+        (pair("Q?", [Q, A], [Q, B]), pair("Q?", [Q, A], [user("R?"), B]), "column 'rejected': it must open with"),
+        ({"chosen": [Q, A], "rejected": [Q, B]}, {"chosen": [A], "rejected": [B]}, "column 'rejected': it must open"),
+        (pair([Q], [A], [B], tools="[]"), pair([Q], [A], [B], tools="[{"), "column 'tools'.* not valid JSON"),
+        (dict.fromkeys(ID_COLUMNS, [5]), dict.fromkeys(ID_COLUMNS, [None]), "column 'chosen_ids': expected a list"),
+        (dict.fromkeys(ID_COLUMNS, [5]), dict.fromkeys(ID_COLUMNS, [9999]), "prompt ids are not all among"),
+    ],
+)
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_bad_cell_is_named(good, bad, message, streaming):
+    rows = Dataset.from_list([good, good, bad])
+    with pytest.raises(ValueError, match=rf"In train, row 3 \(index 2\).*{message}"):
+        prepare(rows.to_iterable_dataset() if streaming else rows)
+
+
+def test_a_row_that_the_template_refuses_is_named():
+    template = "{% for m in messages %}{{ raise_exception('no system') if m.role == 'system' }}{% endfor %}"
+    with pytest.raises(ValueError, match=r"row 2 .*no system"):
+        prepare([pair([Q], [A], [B]), pair([S, Q], [A], [B])], chat_template=template)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"max_prompt_length": 0}, "`max_prompt_length` must be a positive"),
+        ({"max_completion_length": 2.5}, "`max_completion_length` must be a positive"),
+        ({"max_length": 0}, "`max_length` must be positive"),
+        ({"truncation_mode": "keep_ends"}, "Did you mean 'keep_end'"),
+        ({"chat_template": "chatml"}, "must be a Jinja template"),
+        ({"dataset_columns": {"choosen": "a"}}, "Did you mean 'chosen'"),
+        ({"dataset_columns": {"good": "chosen"}}, "write chosen: good"),
+        ({"dataset_columns": {"chosen": ["a", "b"]}}, "one column for 'chosen'"),
+        ({"dataset_columns": {"chosen": "rejected"}}, "the same column"),
+        ({"dataset_columns": "{oops"}, "not valid JSON"),
+        ({"dataset_columns": {"prompt": "promt"}}, "no column 'promt' in train. Did you mean 'prompt'"),
+        ({"label_mapping": {1: "chosen"}}, "needs `label_column`"),
+        ({"label_column": "vote", "label_mapping": {1: "choosen"}}, "Did you mean 'chosen'"),
+        ({"label_column": "vote"}, "no column 'vote'.*`label_column`"),
+        ({"weight_column": ["a", "b"]}, "one column"),
+    ],
+)
+def test_a_bad_setting_is_named(fields, message):
+    with pytest.raises(ValueError, match=message):
+        prepare([pair()], **fields)
