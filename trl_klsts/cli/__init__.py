@@ -23,6 +23,12 @@ class Command(NamedTuple):
 COMMANDS = {
     "train": Command("Train a model from a recipe.", usage.RECIPE_ARGUMENTS, usage.TRAIN),
     "check": Command("Resolve a recipe and audit its data, without weights.", usage.CHECK_ARGUMENTS, usage.CHECK),
+    "inspect": Command(
+        "Say which of the theory's properties an objective has, with a witness for each no.",
+        f"{usage.RECIPE_ARGUMENTS} [--plot FILE.png] [--json]",
+        "Takes a recipe or objective fields, such as `--loss_type pmpo --surrogate my_module.psi`.\n"
+        "It loads no model and no data. --plot draws psi, its gradient, F and G to a .png, .svg or .pdf.",
+    ),
     "losses": Command("List the losses and their parts, with formulas."),
     "settings": Command("List the settings that a recipe may hold.", "[WORD ...]", usage.SETTINGS),
 }

@@ -28,6 +28,7 @@ def run_training(recipe: Recipe) -> None:
     trainer = PPPOTrainer(
         args=config, train_dataset=train_set, eval_dataset=eval_set, **model_arguments(recipe, config)
     )
+    _keep_4bit_layers_trainable(trainer.model)
     if recipe.script.ignore_bias_buffers:
         masks = [name for name, buffer in trainer.model.named_buffers() if buffer.dtype is torch.bool]
         torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(trainer.model, masks)
@@ -53,6 +54,13 @@ def _require_trackers(config: PPPOConfig) -> None:
             raise ImportError(
                 f"`report_to` names {name}, which is not installed. Install it or pass `--report_to none`."
             )
+
+
+def _keep_4bit_layers_trainable(model: torch.nn.Module) -> None:
+    """On some CPUs, bitsandbytes repacks its weights at the first evaluation, for a kernel that has no backward."""
+    for module in model.modules():
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            vars(module)["support_avx512bf16_for_cpu"] = False
 
 
 def _save(trainer: PPPOTrainer, recipe: Recipe) -> None:
