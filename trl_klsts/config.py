@@ -78,7 +78,7 @@ class PPPOConfig(DPOConfig, ObjectiveSettings, DataSettings):  # type: ignore[mi
     def from_dpo_config(cls, config: DPOConfig) -> Self:
         """The same settings as a `PPPOConfig`. Building it anew would set up the devices a second time."""
         converted = cls.__new__(cls)
-        vars(converted).update(vars(config))
+        converted.__dict__.update(vars(config))
         converted._resolve_own_fields()
         if config.beta == DPOConfig.beta and set(config.loss_type) & set(METHODS):
             notice(f"`beta` is {config.beta}, as the DPOConfig has it. A PPPOConfig would take the method's default.")

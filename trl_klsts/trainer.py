@@ -1,13 +1,10 @@
 """`PPPOTrainer`: TRL's `DPOTrainer` with this package's objectives, scoring and data. It holds no formula."""
 
-import copy
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from accelerate.utils import is_peft_model, tqdm
 from datasets import Dataset, IterableDataset
 from peft import PeftConfig, PeftModel
 from torch import Tensor
@@ -28,23 +25,20 @@ from .data import Audit, prepare_pairs, shared_prompts
 from .notices import notice
 from .scoring.scorer import Scorer
 from .scoring.support import has_dropout, packing_obstacle
-from .training.batch_loss import batch_loss
+from .training.ahead import ScoringAhead
 from .training.batches import (
     COLUMN_OF_SETTING,
+    INDEX_COLUMN,
     CollatorWithColumns,
-    model_inputs,
-    pair_count,
-    read_pairs,
-    rows_of,
 )
-from .training.loading import order_by_prompt
-from .training.loops import LOSS_PART, PassLoops
-from .training.loss_plan import LossPlan, plan_losses
-from .training.passes import Pass, Planner, has_only_data_parallel_ranks
+from .training.loss_plan import plan_losses
+from .training.loss_step import LossStep
+from .training.overrides import replaced
+from .training.passes import Planner, has_only_data_parallel_ranks
+from .training.prediction import PairScores
 from .training.reference import Reference
-from .training.reference_model import Deferred, choose_reference, is_sharded
+from .training.reference_model import Deferred, choose_reference
 from .training.saving import Saving
-from .training.scored_pairs import ScoredPairs
 from .training.tally import Tally
 
 _TEXT_ONLY_SETTINGS = (
@@ -57,7 +51,7 @@ _TEXT_ONLY_SETTINGS = (
 )
 
 
-class PPPOTrainer(Saving, PassLoops):
+class PPPOTrainer(Saving, LossStep, ScoringAhead):
     """A drop-in `DPOTrainer`, which documents the arguments. `ref_model` may also be a model's name or path.
 
     `loss_plan` is the resolved objective, and `audits` has the counts for each data set by its name.
@@ -87,6 +81,7 @@ class PPPOTrainer(Saving, PassLoops):
             args = PPPOConfig.from_dpo_config(args)
         args.logging_nan_inf_filter = False  # It waits for the GPU at each micro-batch, to hide what now stops the run.
         self.audits: dict[str, Audit] = {}
+        self._scored_rows: list[Tensor] = []
         self.loss_plan = plan_losses(args)
         needs_reference = self.loss_plan.needs_reference
         scored_ahead = needs_reference and args.precompute_ref_log_probs
@@ -105,7 +100,7 @@ class PPPOTrainer(Saving, PassLoops):
 
         # These are checked and carried out here, for objectives that TRL does not know.
         taken_over = {"precompute_ref_log_probs": False, "f_divergence_type": "reverse_kl"}
-        with _replaced(args, **taken_over, sync_ref_model=args.sync_ref_model and needs_reference):
+        with replaced(args, **taken_over, sync_ref_model=args.sync_ref_model and needs_reference):
             super().__init__(
                 model,
                 reference,
@@ -141,6 +136,21 @@ class PPPOTrainer(Saving, PassLoops):
         if model is not None and getattr(self, "scorer", None) is not None:  # replaced after construction
             self.reference = self._make_reference()
 
+    def score_pairs(self, dataset: Dataset) -> PairScores:
+        """The rewards of new pairs, which need no labels, and from them P(win), P(lose) and P(tie)."""
+        if self.has_images or not isinstance(dataset, Dataset):
+            raise TypeError("`score_pairs` takes a `datasets.Dataset` of text, not images or a stream.")
+        numbered = dataset.add_column(INDEX_COLUMN, range(len(dataset)))
+        with replaced(self.args, **dict.fromkeys(COLUMN_OF_SETTING), label_mapping=None, dataloader_drop_last=False):
+            numbered = self._prepare_dataset(numbered, self.processing_class, self.args, "scored")
+            if self.precompute_ref_logps:
+                self._precompute_ref_logps(numbered, "scored", self.args.eval_batch_size)
+            collator = CollatorWithColumns(self.data_collator, [INDEX_COLUMN], allows_ties=True)
+            with replaced(self, data_collator=collator, compute_metrics=None, _scored_rows=[]):
+                loader = self._get_dataloader(numbered, "Evaluation", self.args.eval_batch_size)
+                self.evaluation_loop(loader, "Evaluation", prediction_loss_only=True)
+                return PairScores.from_rows(self._scored_rows, len(dataset), self.loss_plan)
+
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: PPPOConfig, dataset_name: str) -> Any:
         with global_then_local_main_first():
             dataset, audit = prepare_pairs(dataset, processing_class, args, dataset_name)
@@ -152,25 +162,12 @@ class PPPOTrainer(Saving, PassLoops):
 
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()
-        self._signature_columns: list[str] = list(dict.fromkeys([*self._signature_columns, *self._pair_columns()]))
+        self._signature_columns: list[str] = list(
+            dict.fromkeys([*self._signature_columns, *self._pair_columns(), INDEX_COLUMN])
+        )
 
     def _pair_columns(self) -> list[str]:
         return [column for setting, column in COLUMN_OF_SETTING.items() if getattr(self.args, setting)]
-
-    def _follow_loss_settings(self) -> LossPlan:
-        """Callbacks written for TRL schedule the loss by assigning to these attributes of the trainer."""
-        live = {
-            "beta": self.beta,
-            "loss_type": list(self.loss_types),
-            "loss_weights": list(self.loss_weights),
-            "label_smoothing": self.label_smoothing,
-        }
-        if live != getattr(self, "_planned_for", None):
-            settings = copy.copy(self.args)
-            vars(settings).update(live)
-            tie_share = self.audits["train"].tie_share if "train" in self.audits else None
-            self.loss_plan, self._planned_for = plan_losses(settings, tie_share or 0.0), live
-        return self.loss_plan
 
     def _set_up_scoring(self) -> None:
         obstacle = self._packing_obstacle()
@@ -212,82 +209,3 @@ class PPPOTrainer(Saving, PassLoops):
     def _make_reference(self) -> Reference:
         model = self.model if self.ref_model is None else self.accelerator.unwrap_model(self.ref_model)
         return Reference(self, model, self._make_scorer(model, self._layout_obstacle(model)))
-
-    def _score_references_ahead(self, release: bool) -> None:
-        assert self.reference is not None
-        self.reference.begin(float("inf"))
-        evaluated = self.eval_dataset if isinstance(self.eval_dataset, dict) else {"eval": self.eval_dataset}
-        self._precompute_ref_logps(self.train_dataset, "train", self.args.per_device_train_batch_size)
-        for name, dataset in evaluated.items():
-            if dataset is not None:
-                self._precompute_ref_logps(dataset, name, self.args.per_device_eval_batch_size)
-        if release and self.ref_model is not None:
-            self.reference.release_model()
-
-    def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
-        assert self.reference is not None
-        if isinstance(dataset, IterableDataset):
-            raise ValueError(f"`precompute_ref_log_probs` cannot score the {name} stream ahead. Turn it off.")
-        if is_sharded(self.args) and self.ref_model is None and is_peft_model(self.model):
-            notice(f"The sharded model cannot run yet, so the {name} set's references are scored as batches come.")
-            return dataset
-        batch_size = self.args.precompute_ref_batch_size or batch_size
-        with _replaced(self.args, dataloader_drop_last=False):
-            loader = self._get_dataloader(dataset, "Reference", batch_size, order_by_prompt)
-        batches = tqdm(loader, desc=f"Scoring the reference on the {name} set", disable=self.args.disable_tqdm)
-        with torch.random.fork_rng(devices=[]):  # a loader draws a seed, which must not move the training order
-            for window in self.evaluation_windows(iter(batches), batch_size):
-                for work in filter(None, window.passes):
-                    self.reference.score_ahead(rows_of(work.pairs or []))
-        self.reference.save_on_all_ranks()
-        return dataset
-
-    def _compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool) -> Any:
-        plan, in_loop = self._follow_loss_settings(), self.current_pass is not None
-        mode = "train" if self.model.training else "eval"
-        work = self.current_pass or Pass([range(pair_count(inputs))])
-        pairs = work.pairs or read_pairs(inputs)
-        rows, batch = rows_of(pairs) if pairs else None, model_inputs(inputs)
-        scores = self.scorer.score(
-            model,
-            batch,
-            rows,
-            with_prompts=any(objective.nll_covers_prompt for objective in plan.objectives),
-            **{"output_router_logits": True} if self.aux_loss_enabled else {},
-        )
-        ref_logps = self.reference.log_probs(batch, rows, in_loop=in_loop) if self.reference else None
-
-        groups = work.groups
-        if mode == "eval" and in_loop and any(term.couples_pairs for term in plan.terms):
-            groups = [range(index, index + 1) for group in groups for index in group]  # so batch size cannot matter
-        scale = self.pair_scale if in_loop and mode == "train" else 1 / max(sum(map(len, groups)), 1)
-        # These small tensors are read twice, which activation offloading does not allow.
-        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-            scored = ScoredPairs.of(inputs, scores, ref_logps)
-            scored = scored if self.state.global_step else scored.with_exact_start()
-            loss = 0 * scores.log_probs[:, :0].sum()  # a pass with no pairs still has to run backward
-            for group in groups:
-                result = batch_loss(self, plan, scored.select(group))
-                if self.aux_loss_enabled:
-                    assert scores.aux_loss is not None
-                    result.metrics["aux_loss"] = (scores.aux_loss * len(group), len(group))
-                    result.parts["aux"] = (self.router_aux_loss_coef * scores.aux_loss * len(group), len(group))
-                loss = loss + scale * len(group) * result.loss
-                parts = {LOSS_PART + name: part for name, part in result.parts.items() if mode == "eval"}
-                self.tallies[mode].add(result.metrics | parts)
-        if in_loop and mode == "train":
-            self.watch(loss, scores.log_probs)
-        if not return_outputs:
-            return loss
-        with torch.no_grad():
-            return loss, model(**{key: value for key, value in batch.items() if key != "completion_mask"})
-
-
-@contextmanager
-def _replaced(settings: Any, **values: Any) -> Iterator[None]:
-    before = {name: getattr(settings, name) for name in values}
-    vars(settings).update(values)
-    try:
-        yield
-    finally:
-        vars(settings).update(before)

@@ -56,7 +56,7 @@ def build_objective(loss_type: str = "pppo", *, tie_share: float | None = None, 
     method = method_named(loss_type)
     given = {name: value for name, value in fields.items() if value is not None}
     _check_fields(loss_type, method, given)
-    values = _DEFAULTS | method.defaults | given
+    values: dict[str, Any] = _DEFAULTS | method.defaults | given
 
     shape, link = _shape_and_link(method, values)
     if values["length_correction"] == "auto":

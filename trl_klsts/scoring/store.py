@@ -58,7 +58,7 @@ class ScoreStore:
         entries = {key: scores for key, scores in self._unsaved.items() if np.isfinite(scores).all()}
         if self.folder is None or not self.writable or not entries:
             return
-        content = {
+        content: dict[str, np.ndarray] = {
             "keys": np.frombuffer(b"".join(entries), np.uint8).reshape(-1, 16),
             "offsets": np.cumsum([0, *map(len, entries.values())], dtype=np.int64),
             "checksums": np.array([_checksum(*entry) for entry in entries.items()], np.uint32),

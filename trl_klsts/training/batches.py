@@ -12,7 +12,7 @@ from ..scoring.rows import Row, pad_rows, unpad_rows
 _TOKEN_KEYS = ("input_ids", "attention_mask", "completion_mask")
 # The prepared column behind each setting. These hold one value a pair, and never go to the model.
 COLUMN_OF_SETTING = {"label_column": "label_shares", "margin_column": "pair_margin", "weight_column": "pair_weight"}
-INDEX_COLUMN = "pair_index"
+INDEX_COLUMN = "trl_klsts_row"
 PAIR_KEYS = (*COLUMN_OF_SETTING.values(), INDEX_COLUMN)
 _NOT_FOR_THE_MODEL = (*PAIR_KEYS, "ref_chosen_logps", "ref_rejected_logps")
 

@@ -17,7 +17,7 @@ from ..scoring.fingerprint import fingerprint, weights_digest, weights_of
 from ..scoring.rows import FILLER, Row, spread, to_device
 from ..scoring.scorer import Scorer
 from ..scoring.store import ScoreStore, cache_folder, key_of
-from ..scoring.support import depends_on_batch_length
+from ..scoring.support import depends_on_batch_length, has_dropout
 from .reference_model import is_sharded
 
 _SAVE_EVERY_SECONDS = 30
@@ -45,6 +45,8 @@ class Reference:
         self._on_device: dict[bytes, Tensor] = {}
         self._saved_at = time.monotonic()
         self._moves = False
+        # Noise is for the policy. Without any, the mode stays: bitsandbytes on a CPU repacks weights in eval mode.
+        self._noisy = has_dropout(model) or bool(trainer.args.neftune_noise_alpha)
         self._sample: tuple[list[Tensor], Tensor] | None = None
 
     def begin(self, pairs_expected: float) -> None:
@@ -159,8 +161,8 @@ class Reference:
             stack.enter_context(self.trainer.accelerator.autocast())
             if is_peft_model(self.model):
                 stack.enter_context(use_adapter(self.model, self._adapter()))
-            if call.training:  # dropout and embedding noise are for the policy
-                stack.callback(call.train, self.is_policy)
+            if call.training and self._noisy:
+                stack.callback(call.train)
                 call.eval()
             yield call
 
@@ -176,7 +178,9 @@ class Reference:
             name = self._fingerprint() if self._is_cacheable() else None
             self._store = ScoreStore(cache_folder(args.reference_cache_dir, name) if name else None)
             if not (args.precompute_ref_log_probs or is_sharded(args)):
-                weights = [w for _, w in weights_of(self.model, self._switched_off()) if isinstance(w, nn.Parameter)]
+                weights: list[Tensor] = [
+                    w for _, w in weights_of(self.model, self._switched_off()) if isinstance(w, nn.Parameter)
+                ]
                 weights = [w for w in weights if w.device == weights[0].device and not w.is_meta]
                 self._sample = (weights, _first_values(weights)) if weights else None
         return self._store

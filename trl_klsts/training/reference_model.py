@@ -4,7 +4,8 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from accelerate.utils import DistributedType, is_peft_model
+from accelerate.utils import DistributedType
+from peft import PeftModel
 from torch import nn
 from trl.trainer.utils import create_model_from_path
 
@@ -27,7 +28,7 @@ def choose_reference(model: Any, ref_model: Any, args: Any, peft_config: Any, sc
         raise ValueError("`ref_model_init_kwargs` is set, but `ref_model` is not a name to load.")
     if ref_model is not None:
         return ref_model
-    if peft_config is not None or is_peft_model(model):
+    if peft_config is not None or isinstance(model, PeftModel):
         return None if _adapter_holds_all_changes(model, peft_config) else Deferred(_frozen_copy)
     if scored_ahead and not is_sharded(args):
         return Deferred()
@@ -46,7 +47,7 @@ def is_sharded(args: Any) -> bool:
 
 def _adapter_holds_all_changes(model: Any, peft_config: Any) -> bool:
     """Whether TRL gets the starting model back by switching the adapter off, or to a copy of it."""
-    if not is_peft_model(model):
+    if not isinstance(model, PeftModel):
         return getattr(peft_config, "bias", "none") == "none"
     trainable = [name for name, weight in model.named_parameters() if weight.requires_grad]
     return model.active_adapters == ["default"] and all("default" in name.split(".") for name in trainable)

@@ -1,6 +1,5 @@
 """What is saved with a model besides its weights."""
 
-import copy
 import os
 from typing import Any
 
@@ -9,11 +8,11 @@ from trl import DPOTrainer
 from ..objectives.build import OBJECTIVE_FIELDS
 from .card import record_objective
 from .loss_plan import LossPlan
+from .overrides import replaced
 
 
 class Saving(DPOTrainer):
     loss_plan: LossPlan
-    args: Any
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         super().create_model_card(*args, **kwargs)
@@ -23,13 +22,9 @@ class Saving(DPOTrainer):
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         folder = output_dir or self.args.output_dir
         # Trainer pickles the config, and a user's function may be a lambda.
-        live, self.args = self.args, copy.copy(self.args)
-        as_data = live.to_dict()
-        vars(self.args).update({name: as_data[name] for name in OBJECTIVE_FIELDS})
-        try:
+        as_data = self.args.to_dict()
+        with replaced(self.args, **{name: as_data[name] for name in OBJECTIVE_FIELDS}):
             super()._save(folder, state_dict)
-        finally:
-            self.args = live
         if self.args.should_save:
             if os.path.samefile(folder, self.args.output_dir) and not os.path.exists(os.path.join(folder, "README.md")):
                 self.create_model_card(os.path.basename(os.path.abspath(folder)))

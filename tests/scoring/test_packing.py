@@ -1,0 +1,122 @@
+"""Packed passes against stock TRL's padded ones."""
+
+from itertools import product
+
+import pytest
+import torch
+from peft import PromptTuningConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from tests.tiny import tiny_model, tiny_pairs
+from tests.training.runs import assert_matches_stock, count_calls, lora, make_trainer, trained
+from trl_klsts.scoring.support import PACKED_MODEL_TYPES
+
+# Prompts and completions are each several times as long as these windows.
+ALTERNATING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+NO_AUX_LOSS = {"router_aux_loss_coef": 0.0}
+SIZES = {
+    "gemma": {"head_dim": 8},
+    "gemma2": {"head_dim": 8, "attn_logit_softcapping": 0.05, **ALTERNATING},
+    "gemma3_text": {"head_dim": 8, **ALTERNATING},
+    "granite": {"attention_multiplier": 0.7, "logits_scaling": 2.0},
+    "mistral": {"sliding_window": 5},
+    "mixtral": {"sliding_window": 5, "num_local_experts": 4, **NO_AUX_LOSS},
+    "olmo3": ALTERNATING,
+    "phi3": {"sliding_window": 5},
+    "qwen2": {"use_sliding_window": True, **ALTERNATING},
+    "qwen2_moe": {
+        "use_sliding_window": True,
+        "shared_expert_intermediate_size": 16,
+        **ALTERNATING,
+        **EXPERTS,
+        **NO_AUX_LOSS,
+    },
+    "qwen3": {"head_dim": 8, "use_sliding_window": True, **ALTERNATING},
+    "qwen3_moe": {"use_sliding_window": True, "sliding_window": 5, **EXPERTS, **NO_AUX_LOSS},
+    "smollm3": {"no_rope_layers": [1, 0], "use_sliding_window": True, **ALTERNATING},
+    "starcoder2": {"sliding_window": 5},
+}
+SHORT_RUN = {"max_steps": 2, "data": tiny_pairs(prompts=3), "gradient_accumulation_steps": 2}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "attention"),
+    [
+        case for case in product(PACKED_MODEL_TYPES, ["sdpa", "eager"]) if case != ("gemma2", "sdpa")
+    ],  # no soft cap there
+)
+def test_packed_families(tmp_path, model_type, attention):
+    model = tiny_model(model_type, attn_implementation=attention, **SIZES.get(model_type, {}))
+    ours, _ = assert_matches_stock(tmp_path, model=model, per_device_train_batch_size=2, **SHORT_RUN)
+    assert ours.scorer.packed
+    assert ours.model.config._attn_implementation == attention
+
+
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
+PADDED = {
+    "recurrent": ({"model_type": "mamba", "state_size": 4}, {}),
+    "hybrid": ({"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}, {}),
+    "alibi": ({"model_type": "bloom"}, {}),
+    "auxiliary loss": ({"model_type": "qwen3_moe", "router_aux_loss_coef": 0.1, **EXPERTS}, {}),
+    "dynamic rope": (
+        {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}, "max_position_embeddings": 40},
+        {},
+    ),
+    "long rope": ({"model_type": "phi3", "rope_parameters": LONG_ROPE, "original_max_position_embeddings": 50}, {}),
+    "prompt tuning": ({}, {"peft_config": PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)}),
+    "dropout": ({"attention_dropout": 0.2}, {"ref_model": tiny_model()}),
+}
+
+
+@pytest.mark.parametrize("case", PADDED)
+def test_other_models_are_padded_and_say_so(tmp_path, caplog, case):
+    sizes, settings = PADDED[case]
+    ours, _ = assert_matches_stock(
+        tmp_path, model=tiny_model(**sizes), per_device_train_batch_size=2, **SHORT_RUN, **settings
+    )
+    assert not ours.scorer.packed
+    assert caplog.text.count("Packing is off, because") == 1
+
+
+def test_one_field_turns_packing_off(tmp_path, caplog):
+    ours, _ = assert_matches_stock(tmp_path, **SHORT_RUN)
+    padded = make_trainer(tmp_path, packing=False, **SHORT_RUN)
+    shapes = count_calls(padded.model)
+    padded.train()
+    torch.testing.assert_close(padded.model.state_dict(), ours.model.state_dict(), rtol=0, atol=1e-5)
+    assert {rows for rows, _ in shapes} == {8}
+    assert "Packing is off" not in caplog.text
+
+
+def test_qlora(tmp_path, tiny_model_dir):
+    pytest.importorskip("bitsandbytes")
+    quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = AutoModelForCausalLM.from_pretrained(tiny_model_dir, quantization_config=quantization, device_map="cpu")
+    ours, _ = assert_matches_stock(tmp_path, model=model, peft_config=lora(), **SHORT_RUN)
+    assert ours.scorer.packed
+
+
+def test_the_model_sees_each_distinct_token_once_and_the_head_only_completions(tmp_path):
+    trainer = make_trainer(
+        tmp_path, loss_type="simpo", max_steps=1, per_device_train_batch_size=8, data=tiny_pairs(prompts=2)
+    )
+    shapes, scored = count_calls(trainer.model), []
+    trainer.model.register_forward_hook(lambda _, __, outputs: scored.append(outputs.log_probs.numel()))
+    trainer.train()
+    rows = [
+        (len(r["prompt_ids"]), r["prompt_ids"] + r[side])
+        for r in trainer.train_dataset
+        for side in ("chosen_ids", "rejected_ids")
+    ]
+    assert shapes == [(1, len({tuple(ids[:end]) for _, ids in rows for end in range(1, len(ids))}))]
+    assert scored == [len({tuple(ids[: end + 1]) for start, ids in rows for end in range(start, len(ids))})]
+
+
+def test_generation_and_saved_models_are_unaffected(tmp_path):
+    trainer = trained(tmp_path)
+    trainer.save_model()
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    prompt = torch.tensor([[5, 6, 7]])
+    assert trainer.model.eval().generate(prompt, max_new_tokens=8).equal(loaded.generate(prompt, max_new_tokens=8))
+    assert "klsts" not in (tmp_path / "config.json").read_text()

@@ -1,0 +1,95 @@
+"""Merging an accumulation window, and figures that do not depend on how pairs are batched."""
+
+import random
+import re
+
+import numpy as np
+import pytest
+
+from tests.tiny import tiny_model, tiny_pairs
+from tests.training.runs import assert_same_run, count_calls, make_trainer, trained
+from trl_klsts import PPPOTrainer
+from trl_klsts.scoring.rows import Row
+from trl_klsts.scoring.scorer import Scores
+from trl_klsts.scoring.trie import memory_cost
+from trl_klsts.training.balance import share_out
+from trl_klsts.training.batch_loss import batch_loss
+from trl_klsts.training.batches import Pair, rows_of
+from trl_klsts.training.scored_pairs import ScoredPairs
+
+SMALL_BATCHES = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "data": tiny_pairs(16, prompts=4)}
+
+
+def test_a_window_takes_fewer_passes_none_larger_than_stocks(tmp_path):
+    ours, stock = (make_trainer(tmp_path, stock=stock, **SMALL_BATCHES) for stock in (False, True))
+    packed, padded = count_calls(ours.model), count_calls(stock.model)
+    ours.train(), stock.train()
+    assert_same_run(ours, stock)
+    assert len(packed) < 0.75 * len(padded)
+    assert max(rows * width for rows, width in packed) < max(rows * width for rows, width in padded)
+    for name in ("epoch", "num_tokens"):
+        assert ours.state.log_history[-2][name] == stock.state.log_history[-2][name]
+
+
+@pytest.mark.parametrize("packing", [True, False])
+def test_every_pair_weighs_the_same_however_the_step_is_split(tmp_path, packing):
+    settings = {"data": tiny_pairs(7), "packing": packing}
+    whole = trained(tmp_path, stock=True, data=tiny_pairs(7), per_device_train_batch_size=7)
+    assert_same_run(trained(tmp_path, per_device_train_batch_size=3, gradient_accumulation_steps=3, **settings), whole)
+
+
+@pytest.mark.parametrize("loss_type", ["sigmoid", "cpo", "aot", ["ipo", "sft"]], ids=str)
+def test_evaluation_does_not_depend_on_batch_size(tmp_path, loss_type):
+    def figures(**settings):
+        references = {} if loss_type == "cpo" else {"ref_model": tiny_model(seed=1)}
+        trainer = make_trainer(tmp_path, loss_type=loss_type, **references, **settings)
+        return {k: v for k, v in trainer.evaluate(tiny_pairs(7, prompts=3)).items() if not re.search("time|second", k)}
+
+    expected = figures(per_device_eval_batch_size=1, packing=False)
+    for size in (1, 4, 7):
+        assert figures(per_device_eval_batch_size=size) == pytest.approx(expected, rel=1e-5, abs=1e-5)
+
+
+def test_a_subclass_that_changes_the_batch_is_obeyed(tmp_path):
+    class Reversed(PPPOTrainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            return super().compute_loss(model, {k: v.roll(len(v) // 2, 0) for k, v in inputs.items()}, *args, **kwargs)
+
+    swapped = SMALL_BATCHES["data"].rename_columns({"chosen": "rejected", "rejected": "chosen"})
+    assert_same_run(
+        trained(tmp_path, trainer_class=Reversed, **SMALL_BATCHES),
+        trained(tmp_path, **SMALL_BATCHES | {"data": swapped}),
+    )
+
+
+@pytest.mark.parametrize("loss_type", ["hinge", "phipo"])
+def test_losses_and_metrics_read_nothing_back_from_the_device(tmp_path, loss_type):
+    """A meta tensor has no values, so `.item()` or indexing by a mask raises."""
+
+    trainer = make_trainer(tmp_path, loss_type=loss_type, ld_alpha=0.5)
+    batch = {key: value.to("meta") for key, value in trainer.data_collator(list(trainer.train_dataset)).items()}
+    values = batch["input_ids"][:, 1:].float()
+    pairs = ScoredPairs.of(batch, Scores(values, values, values, values.bool()), values)
+    result = batch_loss(trainer, trainer.loss_plan, pairs)
+    trainer.tallies["train"].add(result.metrics)
+    assert result.loss.is_meta
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_sharing_out_keeps_every_unit_and_the_budget(seed):
+    rng = random.Random(seed)
+
+    def pair(prompt):
+        rows = (np.array(prompt + rng.choices(range(99), k=rng.randint(1, 60)), dtype=np.int32) for _ in range(2))
+        return Pair(*(Row(tokens, len(prompt)) for tokens in rows), {})
+
+    ranks, slots = rng.randint(1, 4), rng.randint(4, 12)
+    prompts = [rng.choices(range(99), k=rng.randint(1, 80)) for _ in range(6)]
+    units = [[pair(rng.choice(prompts))] for _ in range(ranks * slots)]
+    passes = share_out(units, ranks, slots, budget=400)
+    assert len(passes) % ranks == 0
+    assert sorted(id(unit) for held in passes for unit in held) == sorted(map(id, units))
+    costs = [memory_cost(rows_of([unit[0] for unit in held])) if held else 0 for held in passes]
+    assert max(costs) <= 400
+    loads = [sum(costs[rank::ranks]) for rank in range(ranks)]
+    assert max(loads) - min(loads) <= 400
