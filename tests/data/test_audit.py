@@ -105,6 +105,10 @@ def test_what_is_not_read_is_said():
     assert "`chat_template` is only saved" in str(prepare([pair()], chat_template="{{ messages }}")[1])
 
 
+def test_empty_prompts_are_counted():
+    assert "The prompt is empty in 1." in str(prepare([pair(), pair("")])[1])
+
+
 def test_the_description(tokenizer):
     rows = Dataset.from_list([pair("Q\n" + "x" * length, "yes", "no") for length in range(100)])
     prepared, audit = prepare(rows, tokenizer, max_length=5)

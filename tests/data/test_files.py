@@ -91,6 +91,11 @@ def test_headers_in_another_case_and_messages_in_cells(tmp_path):
     assert texts(loaded, max_completion_length=2) == [("<s>user\nQ</s><s>assistant\n", "a</s>", "bb")]
 
 
+def test_spaces_after_separators_are_dropped_only_where_the_header_has_them(tmp_path):
+    assert list(load_pairs(saved(tmp_path, "a.csv", 'prompt, chosen, rejected\nQ?, " a", " b"\n'))) == [pair()]
+    assert list(load_pairs(saved(tmp_path, "b.csv", "prompt,chosen,rejected\nQ?, a, b\n"))) == [pair()]
+
+
 def test_mapped_names_find_the_header(tmp_path):
     path = saved(tmp_path, "a.csv", "My export\nask;good;bad\nQ;a;b\n")
     rows = load_pairs(path, dataset_columns={"chosen": "good", "rejected": "bad"})

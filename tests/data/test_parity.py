@@ -59,7 +59,7 @@ def test_tools_and_template_arguments(tokenizer):
     tools = json.dumps([{"type": "function", "function": {"name": "add"}}])
     rows = [
         pair([user("Q")], [assistant("a")], [assistant("b")], tools=tools, chat_template_kwargs={"mood": mood})
-        for tools, mood in [(tools, "calm"), ("[]", "calm"), (None, "loud"), (tools, None), (tools, "calm")]
+        for tools, mood in [(tools, "calm"), (None, "calm"), (None, "loud"), (tools, None), (tools, "calm")]
     ]
     expected = stock_ids(rows, tokenizer)
     assert ids(prepare(rows, tokenizer)[0]) == expected

@@ -22,6 +22,7 @@ def sharegpt(speaker, value):
         (pair("Q?", [A], [B]), ASKED),
         (pair("Q?", [S, A], [S, B]), INSTRUCTED),
         (pair([Q], "yes", "no"), ASKED),
+        (pair([Q | {"role": "USER "}], [A], [B]), ASKED),
         (pair([Q], [Q, A], [Q, B]), ASKED),
         (pair([S, Q], [Q, A], [Q, B]), INSTRUCTED),
         (pair([Q], [S, Q, A], [S, Q, B]), INSTRUCTED),
@@ -86,6 +87,11 @@ def test_a_prompt_that_starts_with_bos_gets_no_second_one():
     tokenizer = trained_tokenizer("prefix space")
     prepared, _ = prepare([pair("<s>the cat"), pair("the cat")], tokenizer)
     assert [row.count(tokenizer.bos_token_id) for row in prepared["prompt_ids"]] == [1, 1]
+
+
+def test_an_empty_list_of_tools_is_no_tools(tokenizer):
+    tokenizer.chat_template = "{{ 'Tools: ' if tools is not none }}" + tokenizer.chat_template
+    assert texts([pair([Q], [A], [B], tools=[])], tokenizer)[0][0] == ASKED
 
 
 def test_mapped_columns():

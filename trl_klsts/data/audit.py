@@ -22,6 +22,7 @@ class Audit:
     contradictory: int
     # Pairs with a weight above 0 whose answers still differ after truncation.
     informative: int
+    without_prompt: int
     prompt_end_moved: int
     # Among pairs with a winner and answers of unequal length; None where there are none.
     longer_wins: float | None
@@ -58,6 +59,7 @@ class Audit:
             duplicated=duplicated,
             contradictory=contradictory,
             informative=count(~facts["looks_identical"] & ~facts["weightless"]),
+            without_prompt=count(facts["no_prompt"]),
             prompt_end_moved=count(facts["prompt_end_moved"]),
             longer_wins=count(longer > 0) / count(longer != 0) if count(longer != 0) else None,
             tie_share=float(facts["tie"][kept].mean()) if tie_share and kept.any() else None,
@@ -79,6 +81,8 @@ class Audit:
             sentences.append(f"The longer answer wins {self.longer_wins:.0%} of the time.")
         if self.tie_share is not None:
             sentences.append(f"Ties are {self.tie_share:.1%} of the labels.")
+        if self.without_prompt:
+            sentences.append(f"The prompt is empty in {self.without_prompt:,}.")
         if self.prompt_end_moved:
             sentences.append(
                 f"In {self.prompt_end_moved:,}, the prompt's last tokens change once an answer follows, "

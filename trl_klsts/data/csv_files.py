@@ -21,9 +21,13 @@ _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:"""
 def csv_rows(path: Path, text_columns: Collection[str]) -> Iterator[Row]:
     """The rows below the header, which is the first line to name two of `text_columns`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
-    lines_above, separator = _find_header(path, text_columns)
+    lines_above, header_line, separator = _find_header(path, text_columns)
+    # A leading space is part of an answer, unless the header shows that one follows every separator.
+    is_spaced = header_line.count(separator) == header_line.count(f"{separator} ") > 0
     with open_text(path) as text:
-        records = _records(islice(text, lines_above, None), separator, path, lines_above)
+        lines = islice(text, lines_above, None)
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True)
+        records = _records(reader, path, lines_above)
         _, header = next(records, (0, []))
         names = [name.strip() or f"column_{position}" for position, name in enumerate(header, 1)]
         if repeated := [name for name in names if list(map(folded, names)).count(folded(name)) > 1]:
@@ -46,21 +50,20 @@ def csv_rows(path: Path, text_columns: Collection[str]) -> Iterator[Row]:
             yield row
 
 
-def _find_header(path: Path, text_columns: Collection[str]) -> tuple[int, str]:
-    """The number of lines above the header, such as a title, and the separator."""
+def _find_header(path: Path, text_columns: Collection[str]) -> tuple[int, str, str]:
+    """The number of lines above the header, such as a title, then the header itself and its separator."""
     with open_text(path) as text:
         lines = list(islice(text, _HEADER_LINES))
     for number, line in enumerate(lines):
         for separator in _SEPARATORS:
             if len({folded(name).strip('"') for name in line.split(separator)} & set(text_columns)) >= 2:
-                return number, separator
-    number = next((number for number, line in enumerate(lines) if line.strip(_SEPARATORS + " \n")), 0)
-    return number, max(_SEPARATORS, key="".join(lines[number : number + 1]).count)
+                return number, line, separator
+    number, line = next(((n, line) for n, line in enumerate(lines) if line.strip(_SEPARATORS + " \n")), (0, ""))
+    return number, line, max(_SEPARATORS, key=line.count)
 
 
-def _records(lines: Iterator[str], separator: str, path: Path, lines_above: int) -> Iterator[tuple[int, list[str]]]:
+def _records(reader: Any, path: Path, lines_above: int) -> Iterator[tuple[int, list[str]]]:
     """Each record that is not blank, with the line that it starts on."""
-    reader = csv.reader(lines, delimiter=separator, strict=True)
     line = lines_above + 1
     try:
         for cells in reader:

@@ -17,6 +17,7 @@ FACTS = np.dtype(
         *((name, "<i8") for name in ("prompt_key", "chosen_key", "rejected_key")),
         *((name, "<i4") for name in ("prompt_length", "chosen_length", "rejected_length")),
         *((name, "?") for name in ("dropped", "truncated", "empty", "identical", "looks_identical")),
+        ("no_prompt", "?"),
         ("prompt_end_moved", "?"),
         ("weightless", "?"),
         ("winner", "i1"),  # 1 for the chosen answer, -1 for the rejected one, 0 for neither
@@ -48,6 +49,7 @@ def facts_of(
                 pair.has_empty_answer(),
                 whole.chosen == whole.rejected,
                 seen_chosen == seen_rejected,
+                not pair.prompt,
                 whole.prompt_end_moved and not pair.prompt_is_inferred,
                 weight == 0,
                 (win > lose) - (lose > win) if tie <= max(win, lose) else 0,

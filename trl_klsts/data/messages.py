@@ -15,6 +15,7 @@ _SHAREGPT_ROLES = {
     "observation": "tool",
     "tool": "tool",
 }
+_ROLES = frozenset(_SHAREGPT_ROLES.values())
 
 
 def read_messages(cell: list[Any] | dict[str, Any], column: str) -> Messages:
@@ -30,6 +31,9 @@ def _read_message(message: Any, column: str) -> dict[str, Any]:
         message = _from_sharegpt(message, column)
     if not isinstance(message.get("role"), str):
         raise CellError(column, f"the message {shown(message)} has no `role`.")
+    if message["role"] not in _ROLES and (role := message["role"].strip().casefold()) in _ROLES:
+        # Many templates silently skip a message whose role they do not know.
+        message = {**message, "role": role}
     content = message.get("content")
     if isinstance(content, str | list | dict) or (content is None and message.get("tool_calls")):
         return message
@@ -39,7 +43,7 @@ def _read_message(message: Any, column: str) -> dict[str, Any]:
 
 
 def _from_sharegpt(message: dict[str, Any], column: str) -> dict[str, Any]:
-    role = _SHAREGPT_ROLES.get(str(message["from"]).casefold())
+    role = _SHAREGPT_ROLES.get(str(message["from"]).strip().casefold())
     if role is None:
         raise CellError(column, f"unknown speaker {message['from']!r}; use one of {', '.join(_SHAREGPT_ROLES)}.")
     others = {key: value for key, value in message.items() if key not in ("from", "value")}
