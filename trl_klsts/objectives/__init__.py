@@ -1,5 +1,6 @@
 """Preference losses in plain torch: token log-probabilities in, per-pair losses out."""
 
+from . import learned  # noqa: F401  (registers the potential)
 from .build import build_objective
 from .length import LENGTH_MEANS, LengthMean, register_length_mean
 from .links import POTENTIAL_LINKS, Link, policy_formulas

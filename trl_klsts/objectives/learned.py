@@ -1,9 +1,11 @@
-"""Potentials that were fitted to data, by `trl_klsts.theory.fit_potential`."""
+"""Potentials that were fitted to data, by `trl_klsts.theory.fit_potential`, and the files that hold them."""
 
 import hashlib
 import json
+import os
 from collections.abc import Callable, Sequence
 from functools import wraps
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +13,11 @@ from torch import Tensor
 
 from .numerics import precise, softplus
 from .potential import Potential
-from .potentials import Entropy
+from .potentials import Entropy, register_potential
+
+_KIND = "trl_klsts.potential"
+_FORMAT = 1
+_MAX_BYTES = 2**20
 
 
 class _Pieces(NamedTuple):
@@ -94,10 +100,56 @@ class PiecewisePotential(Potential):
         slope, root, _ = self._on(logit).at_logit(logit)
         return root + logit / slope
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the JSON file that `potential: learned` reads."""
+        content = {"kind": _KIND, "format": _FORMAT, "margins": self.margins, "logits": self.logits}
+        target = Path(path).expanduser()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # A run that starts meanwhile finds the old file or the new one, never half of it.
+        draft = target.with_name(f"{target.name}.{os.getpid()}.tmp")
+        try:
+            draft.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
     def _on(self, values: Tensor) -> _Pieces:
         if values.device not in self._pieces:
             self._pieces[values.device] = _Pieces(*(t.to(values.device) for t in self._pieces[torch.device("cpu")]))
         return self._pieces[values.device]
+
+
+@register_potential("learned")
+class LearnedPotential(PiecewisePotential):
+    formula = "φ from the file `path`, as `trl_klsts.theory.fit_potential` fitted it"
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        content = _read(path)
+        super().__init__(content.get("margins", ()), content.get("logits", ()))
+
+
+def _read(path: Any) -> dict[str, Any]:
+    if not isinstance(path, str | os.PathLike):
+        raise ValueError(f"`path` must name a file, not be {path!r}")
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise ValueError(f"there is no file at {file.absolute()}")
+    if file.stat().st_size > _MAX_BYTES:
+        raise ValueError("the file is over 1 MiB, which no saved potential is")
+    try:
+        content = json.loads(file.read_bytes())
+    except (OSError, RecursionError, ValueError) as error:
+        raise ValueError(f"the file cannot be read as JSON: {error}") from None
+    if not isinstance(content, dict) or content.get("kind") != _KIND:
+        raise ValueError(f"the file is no saved potential: its `kind` is not {_KIND!r}")
+    version = content.get("format")
+    if type(version) is not int or version < 1:
+        raise ValueError(f"the file's `format` must be a whole number from 1 up, not {version!r:.40}")
+    if version > _FORMAT:
+        raise ValueError(f"the file has format {version} and this release reads up to {_FORMAT}. Upgrade trl-klsts")
+    if unknown := sorted(content.keys() - {"kind", "format", "margins", "logits"}):
+        raise ValueError(f"the file has the key {unknown[0]!r:.40}, which format {version} does not")
+    return content
 
 
 def _rising(key: str, values: Any) -> list[float]:
