@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+import torch
+from scipy.stats import entropy, gmean, hmean
+from torch.testing import assert_close
+
+from tests.theory.potentials import tensor
+from trl_klsts import theory
+from trl_klsts.objectives import SURROGATES, build_objective
+
+P = torch.linspace(0.03, 0.97, 15, dtype=torch.float64)
+
+
+def test_the_divergence_of_negative_entropy_is_kl():
+    p, q = [0.6, 0.3, 0.1], [0.2, 0.2, 0.6]
+    assert theory.bregman_divergence(lambda v: (v * v.log()).sum(-1), p, q).item() == pytest.approx(entropy(p, q))
+    assert theory.bregman_divergence("entropy", 0.3, 0.8).item() == pytest.approx(entropy([0.3, 0.7], [0.8, 0.2]))
+    assert theory.regret(theory.loss_from_link("log"), p, q) == pytest.approx(entropy(p, q))
+    assert theory.regret(theory.separable_loss("log"), [1, 0], [0.5, 0.5]) == pytest.approx(np.log(2))
+
+
+@pytest.mark.parametrize(
+    ("surrogate", "loss_1"),
+    [
+        ("logistic", lambda p: -p.log()),
+        ("savage", lambda p: (1 - p) ** 2),
+        ("exponential", lambda p: 1 - p.logit()),
+        ("linear", lambda p: 1 / p - 2),
+    ],
+)
+def test_theorem_11_matches_integrals_done_by_hand(surrogate, loss_1):
+    p = torch.cat([P.flip(0), tensor([1e-4, 0.5, 0.5])]).view(3, 6)
+    assert_close(theory.loss_from_surrogate(surrogate).loss_1(p), loss_1(p))
+
+
+@pytest.mark.parametrize("name", ["sigmoid", "alpha"])
+@pytest.mark.parametrize("choice", [torch.special.ndtr, lambda z: 0.5 + (z - 1).atan() / torch.pi])
+def test_theorem_11_takes_any_choice_function(name, choice):
+    loss, z = theory.loss_from_surrogate(name, choice), 4 * P - 2
+    assert_close(loss.loss_0(choice(z)), SURROGATES.entries[name](z))
+    assert theory.expected_loss(loss, P[:, None], P).argmin(1).tolist() == list(range(len(P)))
+
+
+def test_lemma_y_needs_no_smoothness_and_its_pair_passes_the_check_of_training():
+    jumping = theory.complete_loss(lambda p: p + (p > 0.71))
+    assert theory.expected_loss(jumping, P[:, None], P).argmin(1).tolist() == list(range(len(P)))
+    objective = build_objective(choice_loss=theory.loss_from_surrogate("savage"))
+    assert_close(objective.shape.link(P), 2 * P - 1)
+
+
+def test_length_means():
+    tokens = [0.9, 0.02, 0.5]
+    assert theory.length_mean(tokens) == pytest.approx(gmean(tokens))
+    assert theory.length_mean(tokens, "is") == pytest.approx(hmean(tokens))
+    assert theory.length_mean(tokens, lambda p: p**2) == pytest.approx(np.mean(tokens))
+    assert np.prod(tokens) * np.exp(3 * theory.length_exponent(tokens)) == pytest.approx(hmean(tokens))
+
+
+@pytest.mark.parametrize("outcomes", [3, 20])
+def test_among_separable_losses_only_the_log_loss_is_proper(outcomes):
+    for loss, is_proper in [
+        ("log", True),
+        (lambda p: 5 - 3 * p.log(), True),
+        ("square", False),
+        ("matsushita", False),
+        (lambda p: -p.log() + 1e-3 * (1 - p) ** 2, False),
+    ]:
+        assert theory.check_properness(theory.separable_loss(loss), outcomes).proper.holds is is_proper
+
+
+def test_proper_but_not_strictly():
+    def blind_to_the_last_two(q):
+        return -torch.cat([q[..., :1], (1 - q[..., :1]).expand(*q.shape[:-1], 2)], -1).log()
+
+    for loss in (lambda q: 1 - (q == q.amax(-1, keepdim=True)).double(), blind_to_the_last_two):
+        found = theory.check_properness(loss)
+        assert found.proper and not found.strictly_proper
+        assert (found.target - found.report).abs().max() > 0.005
+        assert theory.regret(loss, found.target, found.report) == pytest.approx(0, abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: theory.conjugate(lambda p: -(p**2), 1), "not strictly convex"),
+        (lambda: theory.rescale("log", 0), "`scale` must be above 0"),
+        (lambda: theory.expected_loss("log", 1.5, 0.5), "`truth`"),
+        (lambda: theory.complete_loss(lambda p: -p), "`loss_0` must be strictly increasing"),
+        (lambda: theory.loss_from_surrogate("linear", torch.tanh), "must give probabilities"),
+        (lambda: theory.loss_from_surrogate("linear", lambda z: 0.4 * z.sigmoid()), "range of `choice`"),
+        (lambda: theory.length_mean([0.5, 0]), r"token_probabilities\[1\]"),
+        (lambda: theory.check_properness(lambda q: q.sum(-1)), "each outcome"),
+        (lambda: theory.check_properness(torch.neg, 10**6), "`outcomes`"),
+        (lambda: theory.best_report(torch.neg, [0.5, 0.6]), "add up to 1"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

@@ -1,0 +1,160 @@
+"""The KLST* axioms on a finite table of choice probabilities (Definitions 2 to 4)."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+
+import numpy as np
+from scipy.sparse.csgraph import shortest_path
+from torch import Tensor
+
+from .arrays import Numbers, as_numbers, require, require_count
+from .choices import TOLERANCE, as_table, lottery_table, ranks
+from .verdict import Verdict
+
+MAX_ITEMS = 100
+# α and 1 − α give the same lotteries.
+ALPHAS = (0.5, 0.4, 0.3, 0.2, 0.1, 0.01)
+
+Counterexample = tuple[tuple[int, ...], str]
+
+
+@dataclass(frozen=True)
+class AxiomVerdict(Verdict):
+    """`counterexample` has rows of the table, or of `lottery_table(table, alpha)` where `alpha` is set.
+
+    `exact` is false where the answer holds only for the values of α that were tried.
+    """
+
+    exact: bool = True
+    counterexample: tuple[int, ...] = ()
+    alpha: float | None = None
+
+
+@dataclass(frozen=True)
+class Axioms:
+    """True where all four hold. `closure` is the paper's ZA∧P⇒ZA, and `chains` its P⇒ZA∧P."""
+
+    bearability: AxiomVerdict
+    closure: AxiomVerdict
+    chains: AxiomVerdict
+    monotonicity: AxiomVerdict
+
+    def __bool__(self) -> bool:
+        return all(vars(self).values())
+
+    def __str__(self) -> str:
+        return "\n".join(f"{field.name:<13} {getattr(self, field.name)}" for field in fields(self))
+
+
+def check_axioms(table: Numbers, lotteries: bool = True, alphas: Numbers = ALPHAS) -> Axioms:
+    """Check each axiom on the lotteries over `table`, or with `lotteries=False` on its alternatives alone."""
+    p = as_table(table, int(MAX_ITEMS**0.5) if lotteries else MAX_ITEMS)
+    shares = as_numbers("alphas", alphas).flatten()
+    # Nearer to 0 or 1, a fault of the order of α² would pass for rounding.
+    require("alphas", shares, (shares >= 0.001) & (shares <= 0.999), "from 0.001 to 0.999")
+    require_count("the number of `alphas`", len(shares), 1, 100)
+    alone = _Graph(p, None)
+    axioms = (_bearability, _closure, _chains, _monotonicity)
+    if not lotteries:
+        return Axioms(*(next(_failures(axiom, [alone]), AxiomVerdict(True, "on the alternatives")) for axiom in axioms))
+    graphs = [_Graph(p, alpha) for alpha in shares.tolist()]
+    tried = f"α = {', '.join(f'{alpha:g}' for alpha in shares.tolist())}"
+    # With no abstention every two lotteries are joined, whatever α is, and the local axioms have nothing to ask.
+    complete = bool(alone.edges.all())
+    yes = AxiomVerdict(True, "for every α, as nobody abstains" if complete else f"at {tried}", exact=complete)
+    bearability, closure, chains = (next(_failures(axiom, graphs), yes) for axiom in axioms[:3])
+    return Axioms(bearability, closure, chains, _monotone_for_some_alpha(alone, graphs, tried))
+
+
+class _Graph:
+    """Items are joined by an edge where nobody abstains between them (5)."""
+
+    def __init__(self, table: Tensor, alpha: float | None) -> None:
+        self.alternatives, self.alpha = len(table), alpha
+        self.table = table if alpha is None else lottery_table(table, alpha)
+        self.p = self.table.numpy()
+        self.edges = self.p + self.p.T >= 1 - TOLERANCE
+        if alpha is not None:
+            # Lemma W: two lotteries are joined just where their alternatives are. A small α could hide that.
+            joined = _Graph(table, None).edges
+            first, second = np.divmod(np.arange(len(self.p)), len(table))
+            self.edges = np.all([joined[np.ix_(i, j)] for i in (first, second) for j in (first, second)], axis=0)
+        self.preferred = self.p >= 0.5 - TOLERANCE
+        self.steps = self.edges & self.preferred
+
+    def name(self, item: int) -> str:
+        first, second = (item, item) if self.alpha is None else divmod(item, self.alternatives)
+        return f"y{first}" if first == second else f"(y{first} y{second})"
+
+    def show(self, winner: int, loser: int) -> str:
+        return f"p({self.name(winner)}≻{self.name(loser)}) = {self.p[winner, loser]:.6g}"
+
+    def abstention(self, first: int, second: int) -> str:
+        share = 1 - self.p[first, second] - self.p[second, first]
+        return f"a share {share:.6g} abstains between {self.name(first)} and {self.name(second)}"
+
+
+def _failures(axiom: Callable[[_Graph], Counterexample | None], graphs: list[_Graph]) -> Iterator[AxiomVerdict]:
+    for graph in graphs:
+        if (found := axiom(graph)) is not None:
+            place = "" if graph.alpha is None else f"at α = {graph.alpha:g}, "
+            yield AxiomVerdict(False, place + found[1], True, tuple(map(int, found[0])), graph.alpha)
+
+
+def _monotone_for_some_alpha(alone: _Graph, graphs: list[_Graph], tried: str) -> AxiomVerdict:
+    # The alternatives are among the lotteries of every α, so a failure among them settles it.
+    for failure in _failures(_monotonicity, [alone]):
+        return failure
+    for graph in graphs:
+        if _monotonicity(graph) is None:
+            return AxiomVerdict(True, f"at α = {graph.alpha:g}, and one α is enough", alpha=graph.alpha)
+    first = next(_failures(_monotonicity, graphs))
+    return AxiomVerdict(False, f"none of {tried} serves; {first.evidence}", False, first.counterexample, first.alpha)
+
+
+def _bearability(graph: _Graph) -> Counterexample | None:
+    for item in np.flatnonzero(~graph.edges.diagonal()).tolist():
+        return (item,), graph.abstention(item, item)
+    return None
+
+
+def _closure(graph: _Graph) -> Counterexample | None:
+    for steps, relation in ((graph.steps, "is preferred to"), (graph.steps.T, "yields to")):
+        for left, right in np.argwhere((steps.T @ steps) & ~graph.edges):
+            centre = np.flatnonzero(steps[:, left] & steps[:, right])[0]
+            premise = f"{graph.name(centre)} {relation} {graph.name(left)} and {graph.name(right)} with no abstention"
+            return (left, centre, right), f"{premise}, yet {graph.abstention(left, right)}"
+    return None
+
+
+def _chains(graph: _Graph) -> Counterexample | None:
+    reachable = np.isfinite(shortest_path(graph.steps.astype(float), unweighted=True))
+    for winner, loser in np.argwhere(graph.preferred & ~reachable):
+        return (winner, loser), f"{graph.show(winner, loser)}, but no chain of abstention-free preferences joins them"
+    return None
+
+
+def _monotonicity(graph: _Graph) -> Counterexample | None:
+    """Sweep the first link of each wedge from the likeliest down, so that N⁶ sextuples take N⁴ steps."""
+    p, edges, rank = graph.p, graph.edges, ranks(graph.table).numpy()
+    # For each rank of p(L₂≻L₃), the least p(L₁≻L₃) among the triangles swept so far.
+    least = np.full(rank.max() + 1, np.inf)
+    for level in np.unique(rank[edges])[::-1]:
+        starts, middles = np.nonzero(edges & (rank == level))
+        closed = edges[middles] & edges[starts]
+        np.minimum.at(least, rank[middles][closed], p[starts][closed])
+        bound = np.minimum.accumulate(least[::-1])[::-1][rank[middles]]
+        broken = edges[middles] & np.isfinite(bound) & (~edges[starts] | (bound < p[starts] - 10 * TOLERANCE))
+        for row, end in np.argwhere(broken):
+            return _against_wedge(graph, rank, starts[row], middles[row], end)
+    return None
+
+
+def _against_wedge(graph: _Graph, rank: np.ndarray, d: int, e: int, f: int) -> Counterexample:
+    first, second = graph.edges & (rank >= rank[d, e]), graph.edges & (rank >= rank[e, f])
+    closing = np.where((first @ second) & graph.edges, graph.p, np.inf)
+    a, c = divmod(int(closing.argmin()), len(closing))
+    b = np.flatnonzero(first[a] & second[:, c])[0]
+    premise = f"{graph.show(a, b)} ≥ {graph.show(d, e)} and {graph.show(b, c)} ≥ {graph.show(e, f)}"
+    breach = f"{graph.show(a, c)} < {graph.show(d, f)}" if graph.edges[d, f] else graph.abstention(d, f)
+    return (a, b, c, d, e, f), f"{premise}, yet {breach}"

@@ -1,0 +1,83 @@
+"""Plots of ψ, its gradient, F and G."""
+
+import os
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..objectives import Objective, Potential
+from ..objectives.numerics import derivative
+from .calibration import choice_function
+from .inspection import Inspection, inspect
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def _new_figure(path: str | os.PathLike[str] | None) -> "Figure":
+    """An empty figure, once it is clear that it can be drawn and saved at `path`."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise ImportError("Plots need matplotlib: pip install 'trl-klsts[plot]'.") from None
+    figure = Figure(figsize=(10, 7.5), layout="constrained")
+    if path is not None:
+        if Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise ValueError(f"The plot's name must end in .png, .svg or .pdf, unlike {os.fspath(path)!r}.")
+        if not Path(path).parent.is_dir():
+            raise ValueError(f"There is no folder {Path(path).parent} to put the plot in.")
+    return figure
+
+
+def plot(*objectives: Inspection | Objective | str, path: str | os.PathLike[str] | None = None) -> "Figure":
+    """Draw one or more objectives on the same four panels, and save them if there is a `path`."""
+    if not objectives:
+        raise ValueError("Give at least one objective to plot.")
+    figure = _new_figure(path)
+    inspections = [item if isinstance(item, Inspection) else inspect(item) for item in objectives]
+    psi_axes, slope_axes, choice_axes, link_axes = figure.subplots(2, 2).flat
+    x = torch.linspace(-1, 1, 401, dtype=torch.float64) * max(map(_reach, inspections))
+    p = torch.linspace(0.005, 0.995, 199, dtype=torch.float64)
+    for index, inspection in enumerate(inspections):
+        objective = inspection.objective
+        # Later lines are thinner, so that one never hides another that it coincides with.
+        style = {"color": f"C{index}", "linewidth": 1.5 + 3 * (1 - (index + 1) / len(inspections))}
+        if inspection.convex.holds is not None:
+            psi_axes.plot(x, objective.psi(x), **style)
+            slope_axes.plot(x, derivative(objective.psi, x), **style)
+        if inspection.abstains.holds is not None:
+            choice = choice_function(objective)
+            choice_axes.plot(x, choice(x), **style)
+            if inspection.abstains:
+                choice_axes.plot(x, 1 - choice(x) - choice(-x), linestyle="--", **style)
+        link_axes.plot(p, objective.link(p.log()), label=textwrap.fill(str(objective), 120), **style)
+    abstention = "; dashed, abstention" if any(inspection.abstains for inspection in inspections) else ""
+    _finish(psi_axes, "Loss ψ(x)", "x = margin − z")
+    _finish(slope_axes, "Gradient ψ′(x)", "x = margin − z")
+    _finish(choice_axes, f"Choice function F(z){abstention}", "z")
+    _finish(link_axes, "Policy link G(p)", "p")
+    choice_axes.set_ylim(-0.04, 1.04)
+    figure.legend(loc="outside lower center", frameon=False, fontsize="small")
+    if path is not None:
+        figure.savefig(path, dpi=120)
+    return figure
+
+
+def _reach(inspection: Inspection) -> float:
+    """Half the width of the axis: enough for F to go from 5% to 95%, with some room."""
+    objective = inspection.objective
+    if not isinstance(objective.shape, Potential) or not inspection.strictly_proper:
+        return 4.0
+    bends = objective.shape.link(torch.tensor([0.05, 0.95], dtype=torch.float64)).abs().max().item()
+    return 1.5 * bends + (abs(objective.ties.threshold) if objective.ties else 0)
+
+
+def _finish(axes: Any, title: str, variable: str) -> None:
+    axes.set(title=title, xlabel=variable)
+    if axes.lines:
+        axes.grid(alpha=0.3)
+    else:
+        axes.set(xticks=[], yticks=[])
+        axes.text(0.5, 0.5, "not defined for this loss", ha="center", transform=axes.transAxes)
