@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except _USER_ERRORS as error:
         if os.environ.get("TRL_KLSTS_TRACEBACK") == "1":
             raise
-        print(f"trl-klsts {name}: error: {error}", file=sys.stderr)
+        sys.stderr.write(f"trl-klsts {name}: error: {error}\n")  # In one piece, as several processes may fail at once.
         return 2
 
 

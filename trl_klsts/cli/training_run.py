@@ -19,10 +19,10 @@ from .recipe import Recipe
 
 def run_training(recipe: Recipe) -> None:
     model_id = recipe.model_id
-    # Without `use_cpu`, processes on a machine with no GPU would each train a copy of their own.
-    several_cpu_processes = int(os.environ.get("WORLD_SIZE", "1")) > 1 and device_count() == 0
-    config = recipe.config(**{"use_cpu": True} if several_cpu_processes else {})
+    config = _config(recipe)
     _require_trackers(config)
+    if config.device.type == "cpu" and (config.fsdp or os.environ.get("ACCELERATE_USE_FSDP") == "true"):
+        notice("FSDP has no effect without a GPU: each process holds the whole model.")
     with config.main_process_first(desc="loading the data"):
         train_set, eval_set = recipe.load_data(config)
     trainer = PPPOTrainer(
@@ -45,6 +45,19 @@ def run_training(recipe: Recipe) -> None:
     trainer.end()
 
 
+def _config(recipe: Recipe) -> PPPOConfig:
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or device_count():
+        return recipe.config()
+    # Without `use_cpu`, each process would train a copy of its own.
+    config = recipe.config(use_cpu=True)
+    if config.deepspeed_plugin is not None:
+        # accelerate tells DeepSpeed of the other processes only on GPUs, and ZeRO-3 must know them as the model loads.
+        import deepspeed
+
+        deepspeed.init_distributed("gloo")
+    return config
+
+
 def _require_trackers(config: PPPOConfig) -> None:
     """The trainer would find out only after the model has loaded."""
     for name in config.report_to:
@@ -56,11 +69,11 @@ def _require_trackers(config: PPPOConfig) -> None:
             )
 
 
-def _keep_4bit_layers_trainable(model: torch.nn.Module) -> None:
+def _keep_4bit_layers_trainable(model: Any) -> None:
     """On some CPUs, bitsandbytes repacks its weights at the first evaluation, for a kernel that has no backward."""
     for module in model.modules():
         if getattr(module, "support_avx512bf16_for_cpu", False):
-            vars(module)["support_avx512bf16_for_cpu"] = False
+            module.support_avx512bf16_for_cpu = False
 
 
 def _save(trainer: PPPOTrainer, recipe: Recipe) -> None:
