@@ -1,18 +1,33 @@
 """What is saved with a model besides its weights."""
 
 import os
+import weakref
+from dataclasses import fields
 from typing import Any
 
-from trl import DPOTrainer
+from accelerate.utils import broadcast_object_list
+from trl import DPOConfig, DPOTrainer
 
-from ..objectives.build import OBJECTIVE_FIELDS
 from .card import record_objective
 from .loss_plan import LossPlan
 from .overrides import replaced
+from .record import ObjectiveRecord, Progress, Record, ReferenceRecord, write_record
+from .record_objective import describe_objective
+from .record_reference import describe_reference
 
 
 class Saving(DPOTrainer):
     loss_plan: LossPlan
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._trained_against: Any = lambda: None
+        # Now, because `precompute_ref_log_probs` keeps no reference to describe later.
+        self.reference_record = self._describe_reference()
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._follow_reference()
+        return super().train(*args, **kwargs)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         super().create_model_card(*args, **kwargs)
@@ -21,11 +36,55 @@ class Saving(DPOTrainer):
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         folder = output_dir or self.args.output_dir
-        # Trainer pickles the config, and a user's function may be a lambda.
-        as_data = self.args.to_dict()
-        with replaced(self.args, **{name: as_data[name] for name in OBJECTIVE_FIELDS}):
+        with replaced(self, args=_as_stock_config(self.args)):
             super()._save(folder, state_dict)
         if self.args.should_save:
             if os.path.samefile(folder, self.args.output_dir) and not os.path.exists(os.path.join(folder, "README.md")):
                 self.create_model_card(os.path.basename(os.path.abspath(folder)))
             record_objective(folder, str(self.loss_plan))
+            self._write_record(folder)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self.is_world_process_zero() and self.args.hub_strategy != "end":
+            self._write_record(self.args.output_dir)
+        with replaced(self, args=_as_stock_config(self.args)):
+            super()._push_from_checkpoint(checkpoint_folder)
+
+    def _write_record(self, folder: str | os.PathLike, progress: Progress | None = None) -> None:
+        objective = self._describe_objective()
+        write_record(folder, Record(objective.description, objective.settings, self.reference_record, progress))
+
+    def _describe_objective(self) -> ObjectiveRecord:
+        return describe_objective(self._follow_loss_settings(), self.args, self.label_smoothing)
+
+    def _follow_reference(self) -> None:
+        """A reference may be replaced or edited until it is first trained against. Later changes are the run's."""
+        if self.ref_model is not None and self.ref_model is not self._trained_against():
+            self.reference_record, self._trained_against = self._describe_reference(), weakref.ref(self.ref_model)
+
+    def _describe_reference(self) -> ReferenceRecord | None:
+        if not self.loss_plan.needs_reference:
+            return None
+        model = self.model if self.ref_model is None else self._bare_ref_model()
+        # Until FSDP has shared them out, only the first rank is sure to have real weights.
+        return broadcast_object_list([describe_reference(model, self.model, self.args)])[0]
+
+    def _bare_ref_model(self) -> Any:
+        # FSDP1's wrapper is what can put the weights together again.
+        return self.ref_model if self.is_fsdp_enabled else self.accelerator.unwrap_model(self.ref_model, True, False)
+
+
+class _UnsavedToken(str):
+    """A Hub token that works as any other, but is pickled as None."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+def _as_stock_config(args: Any) -> DPOConfig:
+    """Trainer pickles its config into the saved folder, where it must need neither this package nor a user's code."""
+    ours = {field.name for field in fields(args)} - {field.name for field in fields(DPOConfig)}
+    stock = DPOConfig.__new__(DPOConfig)
+    vars(stock).update({name: value for name, value in vars(args).items() if name not in ours})
+    stock.beta, stock.hub_token = float(args.beta), args.hub_token and _UnsavedToken(args.hub_token)
+    return stock
