@@ -68,7 +68,7 @@ class BatchPreparer:
         if dropped := np.count_nonzero(facts["dropped"]):
             # A stream may never end, and is read in other processes, so there is no later moment to give a total.
             rows = f"rows {indices[0] + 1:,} to {indices[-1] + 1:,}"
-            notice(f"{self.reader.name}: {dropped:,} more pairs dropped for a long prompt, in {rows} of the stream.")
+            notice(f"{self.reader.name}: {dropped:,} pairs dropped for a long prompt, in {rows} of the stream.")
         return {column: list(compress(cells, ~facts["dropped"])) for column, cells in {**batch, **added}.items()}
 
 
