@@ -5,12 +5,12 @@ import os
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
 from datasets import Dataset
 
 from tests.cli.outputs import history, losses
 from tests.tiny import tiny_pairs
+from trl_klsts import PPPOTrainer
 
 OWN = sorted(path for path in (Path(__file__).parents[2] / "recipes").glob("*.yaml") if "demo" not in path.name)
 PUBLIC = sorted(path.name for path in Path(os.environ.get("TRL_KLSTS_SHARED", "/missing"), "recipes").glob("*.yaml"))
@@ -41,15 +41,27 @@ def method_words(name):
     return ["--loss_type", "orpo"] if "orpo" in name else []
 
 
-def train(cli, path, *words):
-    written = yaml.safe_load(path.read_text())
-    if written.get("load_in_4bit") or "8bit" in written.get("optim", "") or "paged" in written.get("optim", ""):
-        pytest.importorskip("bitsandbytes")
-    result = cli("train", "--config", path, *words)
-    assert result.code == 0, result.err
-    assert len(losses()) == 2 and all(math.isfinite(loss) for loss in losses())
-    assert all(entry["grad_norm"] > 0 for entry in history() if "loss" in entry)
-    return written, torch.load("out/training_args.bin", weights_only=False)
+@pytest.fixture
+def train(cli, monkeypatch):
+    """Trains, and returns the recipe as written and the config that the trainer got."""
+    configs = []
+
+    def make_trainer(args, **arguments):
+        configs.append(args)
+        return PPPOTrainer(args=args, **arguments)
+
+    def run(path, *words):
+        written = yaml.safe_load(path.read_text())
+        if written.get("load_in_4bit") or "8bit" in written.get("optim", ""):
+            pytest.importorskip("bitsandbytes")
+        result = cli("train", "--config", path, *words)
+        assert result.code == 0, result.err
+        assert len(losses()) == 2 and all(math.isfinite(loss) for loss in losses())
+        assert all(entry["grad_norm"] > 0 for entry in history() if "loss" in entry)
+        return written, configs.pop()
+
+    monkeypatch.setattr("trl_klsts.cli.training_run.PPPOTrainer", make_trainer)
+    return run
 
 
 def test_all_public_recipes_are_found(shared):
@@ -57,8 +69,8 @@ def test_all_public_recipes_are_found(shared):
 
 
 @pytest.mark.parametrize("name", PUBLIC)
-def test_a_public_recipe_trains_as_its_author_meant(cli, shared, overrides, name):
-    written, config = train(cli, shared / "recipes" / name, *overrides, *method_words(name))
+def test_a_public_recipe_trains_as_its_author_meant(train, shared, overrides, name):
+    written, config = train(shared / "recipes" / name, *overrides, *method_words(name))
     if name.startswith("simpo"):
         assert (config.loss_type, config.margin) == (["simpo"], written["beta"] * written["gamma_beta_ratio"])
     elif "orpo" not in name:
@@ -71,8 +83,8 @@ def test_a_public_recipe_trains_as_its_author_meant(cli, shared, overrides, name
 
 
 @pytest.mark.parametrize("path", OWN, ids=lambda path: path.stem)
-def test_our_recipe_trains(cli, overrides, path):
-    written, config = train(cli, path, *overrides)
+def test_our_recipe_trains(train, overrides, path):
+    written, config = train(path, *overrides)
     assert config.loss_type == [written["loss_type"]]
 
 
