@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.tiny import tiny_model, tiny_pairs
 from tests.training.runs import assert_matches_stock, count_calls, lora, make_trainer, trained
+from trl_klsts.scoring import cpu_head
 from trl_klsts.scoring.support import PACKED_MODEL_TYPES
 
 # Prompts and completions are each several times as long as these windows.
@@ -46,7 +47,9 @@ SHORT_RUN = {"max_steps": 2, "data": tiny_pairs(prompts=3), "gradient_accumulati
         case for case in product(PACKED_MODEL_TYPES, ["sdpa", "eager"]) if case != ("gemma2", "sdpa")
     ],  # no soft cap there
 )
-def test_packed_families(tmp_path, model_type, attention):
+def test_packed_families(tmp_path, monkeypatch, model_type, attention):
+    if attention == "sdpa":  # with TRL's fused head, as on a GPU
+        monkeypatch.setattr(cpu_head, "_TILE_TOKENS", 0)
     model = tiny_model(model_type, attn_implementation=attention, **SIZES.get(model_type, {}))
     ours, _ = assert_matches_stock(tmp_path, model=model, per_device_train_batch_size=2, **SHORT_RUN)
     assert ours.scorer.packed
@@ -102,7 +105,7 @@ def test_the_model_sees_each_distinct_token_once_and_the_head_only_completions(t
         tmp_path, loss_type="simpo", max_steps=1, per_device_train_batch_size=8, data=tiny_pairs(prompts=2)
     )
     shapes, scored = count_calls(trainer.model), []
-    trainer.model.register_forward_hook(lambda _, __, outputs: scored.append(outputs.log_probs.numel()))
+    trainer.model.register_forward_hook(lambda _, __, outputs: scored.append(outputs.logits.shape[1]))
     trainer.train()
     rows = [
         (len(r["prompt_ids"]), r["prompt_ids"] + r[side])

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from .attention import TrieMask, attend_by_branch
+from .cpu_head import logits_are_cheaper, outputs_from_logits
 from .rows import Row, to_device
 from .trie import Trie
 from .varlen import proven_kernel
@@ -36,6 +37,9 @@ def run_packed(model: Any, language_model: Any, rows: Sequence[Row], device: tor
         output.last_hidden_state = states.index_select(1, sources.to(states.device))
 
     config = language_model.config
+    padded = len(rows) * max(len(row.tokens) for row in rows)
+    takes_logits = logits_are_cheaper(device, len(targets), padded, config.vocab_size)
+    head = {} if takes_logits else {"shift_labels": targets[None], "fused_lm_head": True}
     backend = config._attn_implementation
     token = _running.set((trie, backend))
     try:
@@ -46,14 +50,13 @@ def run_packed(model: Any, language_model: Any, rows: Sequence[Row], device: tor
                 position_ids=positions[None],
                 # Without a mask, transformers takes each jump in the positions for the start of a new sequence.
                 attention_mask=torch.ones_like(tokens)[None],
-                shift_labels=targets[None],
                 use_cache=False,
-                fused_lm_head=True,
+                **head,
             )
     finally:
         config._attn_implementation = backend
         _running.reset(token)
-    return outputs, predictions
+    return outputs_from_logits(outputs.logits, targets) if takes_logits else outputs, predictions
 
 
 def prepare_for_packing(language_model: nn.Module) -> None:

@@ -48,13 +48,13 @@ def batch_loss(trainer: DPOTrainer, plan: LossPlan, pairs: ScoredPairs) -> Batch
             rewards = term.beta * (sums - ref_sums)
             z = torch.sub(*rewards.chunk(2))
         else:
-            objective = term.objective
+            objective, weights = term.objective, _pair_weights(pairs, trainer.use_weighting)
             losses, z, rewards = objective(
                 pairs.logps, pairs.mask, pairs.ref_logps, shares=pairs.shares, margins=pairs.columns.get("pair_margin")
             )
-            parts[f"{index}"] = (term.weight * (losses * _pair_weights(pairs)).sum(), len(pairs))
+            parts[f"{index}"] = (term.weight * (losses * weights).sum(), len(pairs))
             if objective.nll_weight:
-                total, count = metrics["nll_loss"] = _nll(objective, pairs)
+                total, count = metrics["nll_loss"] = _nll(objective, pairs, weights)
                 parts[f"{index} nll"] = (term.weight * objective.nll_weight * total, count)
         if term is plan.lead:
             lead = rewards.detach(), z.detach()
@@ -64,14 +64,15 @@ def batch_loss(trainer: DPOTrainer, plan: LossPlan, pairs: ScoredPairs) -> Batch
     return BatchLoss(parts, metrics, *lead)
 
 
-def _pair_weights(pairs: ScoredPairs) -> Tensor:
+def _pair_weights(pairs: ScoredPairs, on_policy: bool) -> Tensor:
     weights = pairs.columns.get("pair_weight", pairs.all_logps.new_ones(len(pairs)))
-    if pairs.log_sum_sq_probs is None:  # the head computes it only under `use_weighting`
+    if not on_policy:
         return weights
+    assert pairs.log_sum_sq_probs is not None
     return weights * on_policy_weights(pairs.logps, pairs.mask, pairs.log_sum_sq_probs)
 
 
-def _nll(objective: Objective, pairs: ScoredPairs) -> tuple[Tensor, Tensor]:
+def _nll(objective: Objective, pairs: ScoredPairs, weights: Tensor) -> tuple[Tensor, Tensor]:
     counted = pairs.attention_mask[:, 1:].bool() if objective.nll_covers_prompt else pairs.mask
     sums = pairs.all_logps.masked_fill(~counted, 0).sum(1)
-    return nll(sums * _pair_weights(pairs).repeat(2), counted.sum(1), pairs.shares)
+    return nll(sums * weights.repeat(2), counted.sum(1), pairs.shares)
