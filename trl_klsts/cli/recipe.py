@@ -11,7 +11,7 @@ from ..config import PPPOConfig
 from ..data import SourceSettings, load_splits
 from ..notices import notice
 from ..spelling import require_known
-from .schema import CompanionModels, values_for
+from .schema import CompanionModels, ComparisonSettings, values_for
 
 # Building a config with one of these probes the hardware or imports DeepSpeed.
 _DEVICE_KEYS = (
@@ -53,10 +53,20 @@ class Recipe:
             raise ValueError("Set `model_name_or_path` to a model's id on the Hub or its folder.")
         return self.model.model_name_or_path
 
-    def load_data(self, config: PPPOConfig) -> tuple[Any, Any]:
-        """The training set, and the evaluation set or None."""
-        need_eval = config.eval_strategy != "no" or config.eval_on_start
-        return load_splits(self.script, self.mixture, self.sources, config, need_eval=need_eval, seed=config.seed)
+    def load_data(self, config: PPPOConfig, need_eval: bool = False) -> tuple[Any, Any]:
+        """The training set, and the evaluation set if it is needed here or by the run, or else None."""
+        need_eval, seed = need_eval or evaluates(config), self.split_seed(config)
+        return load_splits(self.script, self.mixture, self.sources, config, need_eval=need_eval, seed=seed)
+
+    def split_seed(self, config: PPPOConfig) -> int:
+        seed = self.settings.get("test_split_seed")
+        if seed is not None and seed < 0:
+            raise ValueError(f"`test_split_seed` must be at least 0, not {seed}.")
+        return config.seed if seed is None else seed
+
+
+def evaluates(config: PPPOConfig) -> bool:
+    return config.eval_strategy != "no" or config.eval_on_start
 
 
 def _check_dataset_entries(entries: list[dict[str, Any]]) -> None:
@@ -74,6 +84,8 @@ def _mention_idle_settings(settings: dict[str, Any]) -> None:
         idle = [f"`{key}`" for key, value in settings.items() if key.startswith(prefixes) and value]
         if idle and not settings.get(switch):
             notice(f"Without `{switch}`, these have no effect: {', '.join(idle)}.")
+    if idle := [f"`{key}`" for key, value in values_for(ComparisonSettings, settings).items() if value]:
+        notice(f"These are for `trl-klsts compare`, and have no effect on a single run: {', '.join(idle)}.")
     if settings.get("do_train") is False:
         notice("`do_train` has no effect: `trl-klsts train` always trains.")
     if settings.get("do_eval") and settings.get("eval_strategy", "no") == "no" and not settings.get("eval_on_start"):

@@ -27,7 +27,42 @@ class CompanionModels:
     )
 
 
-GROUPS = (ModelConfig, CompanionModels, ScriptArguments, DatasetMixtureConfig, SourceSettings, PPPOConfig)
+@dataclass
+class SplitSettings:
+    test_split_seed: int | None = field(
+        default=None, metadata={"help": "Chooses the prompts that `test_split_size` holds out. Default: `seed`."}
+    )
+
+
+@dataclass
+class ComparisonSettings:
+    """What `trl-klsts compare` reads besides the settings of a run."""
+
+    objectives: list[Any] | None = field(
+        default=None, metadata={"help": "`compare`: each a `loss_type`, or settings with a `name` and a `grid`."}
+    )
+    grid: dict[str, Any] | None = field(
+        default=None, metadata={"help": "`compare`: for each setting, the values to try with every objective."}
+    )
+    seeds: list[int] | None = field(default=None, metadata={"help": "`compare`: repeat each run. Default: `seed`."})
+    baseline: str | None = field(
+        default=None, metadata={"help": "`compare`, `evaluate`: what differences are from. Default: the first."}
+    )
+    held_out: dict[str, Any] | list[str] | None = field(
+        default=None, metadata={"help": "`compare`, `evaluate`: files or data sets to measure on, listed or by name."}
+    )
+
+
+GROUPS = (
+    ModelConfig,
+    CompanionModels,
+    ScriptArguments,
+    DatasetMixtureConfig,
+    SourceSettings,
+    SplitSettings,
+    ComparisonSettings,
+    PPPOConfig,
+)
 FIELDS: dict[str, Field[Any]] = {entry.name: entry for group in GROUPS for entry in fields(group) if entry.init}
 
 # These take more than their annotation says.

@@ -17,14 +17,15 @@ from .loading import model_arguments
 from .recipe import Recipe
 
 
-def run_training(recipe: Recipe) -> None:
+def run_training(recipe: Recipe, data: tuple[Any, Any] | None = None) -> None:
+    """`data` is what `recipe.load_data` gives, where the caller has it already."""
     model_id = recipe.model_id
     config = _config(recipe)
     _require_trackers(config)
     if config.device.type == "cpu" and (config.fsdp or os.environ.get("ACCELERATE_USE_FSDP") == "true"):
         notice("FSDP has no effect without a GPU: each process holds the whole model.")
     with config.main_process_first(desc="loading the data"):
-        train_set, eval_set = recipe.load_data(config)
+        train_set, eval_set = data or recipe.load_data(config)
     trainer = PPPOTrainer(
         args=config, train_dataset=train_set, eval_dataset=eval_set, **model_arguments(recipe, config)
     )
