@@ -133,3 +133,9 @@ def test_saturating_and_inflecting_surrogates_are_accepted(function):
 def test_refusals_say_where_and_why(fields, message):
     with pytest.raises(ValueError, match=message):
         build_objective(**fields)
+
+
+def test_a_kink_at_one_half_is_eligible():
+    assert build_objective(**phipo(lambda p: p**2 - p + (p - 0.5).abs())).psi(
+        torch.tensor(0.0).double()
+    ) == pytest.approx(0.25)

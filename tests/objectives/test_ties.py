@@ -56,7 +56,7 @@ def test_probabilities_without_ties():
     exponential = build_objective("pmpo", surrogate="exponential")
     torch.testing.assert_close(exponential.probabilities(Z)[:, 0], (2 * Z).sigmoid())
     assert exponential.probabilities(torch.tensor([-1e4, 1e4])).tolist() == [[0, 1, 0], [1, 0, 0]]
-    with pytest.raises(ValueError, match="not calibrated"):
+    with pytest.raises(ValueError, match="no probability"):
         build_objective("pmpo", surrogate="sigmoid").probabilities(Z)
 
 
@@ -73,3 +73,9 @@ def test_probabilities_without_ties():
 def test_refusals(fields, message):
     with pytest.raises(ValueError, match=message):
         build_objective(**fields)
+
+
+def test_a_potential_that_abstains_by_itself_gets_no_negative_threshold():
+    objective = build_objective("phipo", potential=lambda p: p**2 - 0.9 * p, tie_share=0.01)
+    assert objective.ties.threshold == 0
+    assert objective.probabilities(Z).sum(1).tolist() == pytest.approx([1] * len(Z))

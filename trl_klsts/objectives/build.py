@@ -24,7 +24,7 @@ OBJECTIVE_FIELDS = tuple(field.name for field in dataclass_fields(ObjectiveSetti
 # The fields of TRL's own that an objective reads.
 TRL_FIELDS = ("beta", "label_smoothing", "ld_alpha", "f_divergence_type", "f_alpha_divergence_coef")
 
-_DEFAULTS = {
+DEFAULTS = {
     "choice_loss": "log",
     "policy_loss": "log",
     "surrogate": "logistic",
@@ -56,7 +56,7 @@ def build_objective(loss_type: str = "pppo", *, tie_share: float | None = None, 
     method = method_named(loss_type)
     given = {name: value for name, value in fields.items() if value is not None}
     _check_fields(loss_type, method, given)
-    values: dict[str, Any] = _DEFAULTS | method.defaults | given
+    values: dict[str, Any] = DEFAULTS | method.defaults | given
 
     shape, link = _shape_and_link(method, values)
     if values["length_correction"] == "auto":

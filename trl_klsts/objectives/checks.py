@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .numerics import Elementwise, derivative
 
-REALS = torch.linspace(-20, 20, 1601, dtype=torch.float64, device="cpu")
+REALS = torch.arange(-800, 801, dtype=torch.float64, device="cpu") / 40
 # Symmetric about ½, so reversing it gives 1 − p.
-PROBABILITIES = torch.linspace(-9, 9, 721, dtype=torch.float64, device="cpu").sigmoid()
+PROBABILITIES = REALS[REALS.abs() <= 9].sigmoid()
 
 
 def refuse(problem: str | None, condition: str) -> None:

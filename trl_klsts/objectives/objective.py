@@ -129,7 +129,7 @@ class Objective:
             return self.ties.probabilities(z)
         if self._implied_win_share(REALS[REALS > 0]).nan_to_num(1.0).min() <= 0.5 + 1e-9:
             raise ValueError(
-                f"ψ = {self.shape} is not calibrated: its z ranks completions but stands for no probability. "
+                f"ψ = {self.shape} has a z that ranks completions but stands for no probability. "
                 "Train with `pppo`, `phipo`, or the `logistic`, `exponential` or `savage` surrogate."
             )
         win = self._implied_win_share(z)

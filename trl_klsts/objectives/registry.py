@@ -52,8 +52,14 @@ class Registry(Generic[PartT]):
         installed = {point.name: f"from {point.value}" for point in entry_points(group=self.entry_point_group)}
         return installed | {name: self._formula(entry) for name, entry in self.entries.items()}
 
-    def build(self, key: str, spec: Spec, parameters: Mapping[str, Any] | None = None) -> PartT:
-        """The checked part that the config field `key` asks for."""
+    def build(
+        self,
+        key: str,
+        spec: Spec,
+        parameters: Mapping[str, Any] | None = None,
+        check: Callable[[PartT], None] = lambda part: part.check(),
+    ) -> PartT:
+        """The part that the config field `key` asks for, once it has passed `check`."""
         entry = self._find(key, spec) if isinstance(spec, str) else spec
         if not callable(entry):
             raise ValueError(f"`{key}` takes a name or a function, not {entry!r}.")
@@ -66,7 +72,7 @@ class Registry(Generic[PartT]):
             else:
                 part = entry(**values) if self._is_class(entry) else self.wrap(partial(entry, **values))
             part.label = part.label or label
-            part.check()
+            check(part)
         except ValueError as error:
             raise ValueError(f"`{key}` {label} is refused, because {error}.") from None
         return part

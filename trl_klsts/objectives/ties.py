@@ -77,8 +77,11 @@ TIE_MODELS: dict[str, type[TieModel]] = {model.name: model for model in (ProperT
 
 
 def threshold_for(potential: Potential, tie_share: float) -> float:
-    """The δ at which a model that prefers neither side predicts `tie_share`."""
-    return -potential.link(torch.tensor((1 - tie_share) / 2, dtype=torch.float64)).item()
+    """The δ at which a model that prefers neither side predicts `tie_share`.
+
+    An asymmetric potential may predict more than that even at 0, and below 0 the probabilities can add up to over 1.
+    """
+    return max(-potential.link(torch.tensor((1 - tie_share) / 2, dtype=torch.float64)).item(), 0.0)
 
 
 def _log_expm1(x: float) -> float:

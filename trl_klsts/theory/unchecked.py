@@ -1,19 +1,18 @@
 """Assembling an objective that `build_objective` refuses, so that its faults can be shown."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from ..objectives import Link, Objective, Potential, build_objective
-from ..objectives.build import _DEFAULTS, method_named
+from ..objectives.build import DEFAULTS, method_named
 from ..objectives.checks import PROBABILITIES, REALS, find_ineligibility, refuse_unusable
 from ..objectives.links import POTENTIAL_LINKS, alpha, policy_link
 from ..objectives.numerics import logit_of_log
 from ..objectives.potentials import POTENTIALS
 from ..objectives.proper_losses import PROPER_LOSSES
-from ..objectives.registry import Part, Registry, _listed, name_of
+from ..objectives.registry import Part, Registry
 from ..objectives.surrogates import HINGE, SURROGATES
 from ..objectives.ties import threshold_for
 from ..spelling import require_known
@@ -32,7 +31,7 @@ def assemble(loss_type: str, fields: dict[str, Any]) -> tuple[Objective, str | N
         refusal = error
     method = method_named(loss_type)
     given = {key: value for key, value in fields.items() if value is not None}
-    values = _DEFAULTS | method.defaults | given
+    values = DEFAULTS | method.defaults | given
     stand_in: dict[str, Any]
     shape: Any = next((_unchecked(_SHAPES[key], key, values) for key in method.parts if key in _SHAPES), HINGE)
     if "potential" in method.parts:
@@ -53,32 +52,17 @@ def assemble(loss_type: str, fields: dict[str, Any]) -> tuple[Objective, str | N
     return replace(objective, shape=shape, link=link, ties=ties), str(refusal)
 
 
-def _alpha_loss(p: Tensor, a: float = 0.25) -> Tensor:
+def alpha_loss(p: Tensor, a: float = 0.25) -> Tensor:
     return -alpha(p.log(), a)
 
 
 def _unchecked(registry: Registry[Any], key: str, values: dict[str, Any]) -> Any:
-    """`Registry.build`, asking only that the function can be evaluated."""
-    spec = values[key]
-    entry = _alpha_loss if (key, spec) == ("choice_loss", "alpha") else spec
-    entry = registry._find(key, entry) if isinstance(entry, str) else entry
-    if not callable(entry):
-        raise ValueError(f"`{key}` takes a name or a function, not {entry!r}.")
-    parameters = registry._resolve_parameters(key, entry, values.get(f"{key}_kwargs") or {})
-    name = spec if isinstance(spec, str) else getattr(entry, "__name__", None) or name_of(entry)
-    try:
-        if isinstance(entry, registry.kind):
-            part = entry
-        else:
-            part = entry(**parameters) if registry._is_class(entry) else registry.wrap(partial(entry, **parameters))
-        if isinstance(part, Potential):
-            refuse_unusable(part, PROBABILITIES, "p")
-        else:
-            refuse_unusable(part, REALS, "x")
-    except ValueError as error:
-        raise ValueError(f"`{key}` {name} cannot be inspected, because {error}.") from None
-    part.label = part.label or (f"{name}({_listed(parameters)})" if parameters else name)
-    return part
+    spec = alpha_loss if (key, values[key]) == ("choice_loss", "alpha") else values[key]
+    return registry.build(key, spec, values.get(f"{key}_kwargs"), check=_can_be_evaluated)
+
+
+def _can_be_evaluated(part: Any) -> None:
+    refuse_unusable(part, *((PROBABILITIES, "p") if isinstance(part, Potential) else (REALS, "x")))
 
 
 def _potential_link(name: str, potential: Potential) -> tuple[Link, bool]:
