@@ -1,0 +1,51 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+OLDEST_TRL := 1.16.0
+OLDEST := $(VENV)/trl-$(OLDEST_TRL)
+
+.PHONY: install demo test test-slow test-oldest-trl test-trl lint gpu benchmark
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -r requirements-dev.txt -e .
+	touch $@
+
+# Only the tests need these, so the demo does not wait for them.
+$(VENV)/engines: $(VENV)/installed requirements-engines.txt
+	$(BIN)/pip install --quiet -r requirements-engines.txt
+	touch $@
+
+demo: install
+	$(BIN)/trl-klsts train --config recipes/demo.yaml
+
+test: $(VENV)/engines
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest
+
+test-slow: $(VENV)/engines
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -m slow
+
+$(OLDEST): | install
+	$(BIN)/pip install --quiet --no-deps --target $@ trl==$(OLDEST_TRL)
+
+test-oldest-trl: install $(OLDEST)
+	PYTHONPATH="$(abspath $(OLDEST))" $(BIN)/pytest -m "parity and not slow"
+
+test-trl: test-oldest-trl
+	$(BIN)/pytest -m "parity and not slow"
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: install
+	$(BIN)/python -m benchmarks.speed
+
+# Installs and downloads nothing, so that it runs in an environment that is already there.
+gpu:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA device is visible.')"
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -m gpu
+	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.speed
