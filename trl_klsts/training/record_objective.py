@@ -24,7 +24,9 @@ def describe_objective(plan: LossPlan, args: Any, label_smoothing: float) -> Obj
         [term.weight, term.beta, *([term.name] if term.objective is None else _values(term.objective))]
         for term in plan.terms
     ]
-    return ObjectiveRecord(str(plan), _plain(_settings(plan, args, label_smoothing)), _plain([plan.options, *terms]))
+    return ObjectiveRecord(
+        str(plan), as_plain_data(_settings(plan, args, label_smoothing)), as_plain_data([plan.options, *terms])
+    )
 
 
 def same_signature(first: Any, second: Any) -> bool:
@@ -67,6 +69,6 @@ def _values(objective: Objective) -> list[Any]:
     return [objective.nll_weight, objective.nll_covers_prompt, *losses.nan_to_num().tolist()]
 
 
-def _plain(value: Any) -> Any:
+def as_plain_data(value: Any) -> Any:
     """As it will be when it is read back, so that the two compare equal."""
     return json.loads(json.dumps(value, default=lambda other: getattr(other, "tolist", other.__str__)()))

@@ -25,10 +25,6 @@ class Saving(DPOTrainer):
         # Now, because `precompute_ref_log_probs` keeps no reference to describe later.
         self.reference_record = self._describe_reference()
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._follow_reference()
-        return super().train(*args, **kwargs)
-
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         super().create_model_card(*args, **kwargs)
         if self.is_world_process_zero():

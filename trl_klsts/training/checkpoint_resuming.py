@@ -1,0 +1,148 @@
+"""Resuming: only under the same objective and reference, and with the state that Trainer does not keep."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+from datasets import IterableDataset
+from trl import SyncRefModelCallback
+from trl.trainer.utils import global_then_local_main_first
+
+from ..notices import notice
+from .checkpoint_changes import data_change, objective_change, reference_change
+from .checkpoint_choice import choose_checkpoint
+from .checkpoint_defects import has_optimizer
+from .checkpoint_folders import staging_folder, tidy
+from .checkpoint_weights import load_weights, save_weights
+from .checkpointing import Checkpointing
+from .passes import Planner
+from .record import ObjectiveRecord, Progress, read_record
+from .record_objective import as_plain_data
+
+# In a folder of its own, since some servers load every safetensors file that lies beside a model's config.
+_MOVED_REFERENCE = "reference/weights.safetensors"
+_SCHEDULABLE = ("beta", "loss_types", "loss_weights", "label_smoothing")
+
+
+class Resuming(Checkpointing):
+    planners: dict[str, Planner]
+    _total_train_tokens: int
+    # The objective before any callback changed it, and the attributes that gave it.
+    _start: tuple[ObjectiveRecord, dict[str, Any]] | None = None
+    _left_with: dict[str, Any] | None = None
+    _epoch = _step_before_epoch = 0
+
+    def train(self, resume_from_checkpoint: bool | str | os.PathLike | None = None, *args: Any, **kwargs: Any) -> Any:
+        with global_then_local_main_first():
+            tidy(Path(self.args.output_dir))
+        self._follow_reference()
+        if not resume_from_checkpoint or self._loss_attributes() != self._left_with:
+            self._start = self._describe_objective(), self._loss_attributes()
+        checkpoint = None
+        if resume_from_checkpoint:
+            checkpoint = choose_checkpoint(resume_from_checkpoint, self.args)
+            self._check_resumable(checkpoint)
+        try:
+            return super().train(checkpoint and str(checkpoint), *args, **kwargs)
+        finally:
+            self._left_with = self._loss_attributes()
+
+    def _check_resumable(self, checkpoint: Path) -> None:
+        record, holds_reference = read_record(checkpoint), (checkpoint / _MOVED_REFERENCE).is_file()
+        if record is None or record.progress is None:
+            notice(f"{checkpoint} does not record its objective and reference, so they are taken to be this run's.")
+        else:
+            then, now = record.progress.started_with, self._run_start()[0]
+            changes = [objective_change(then, now), reference_change(record.reference, self.reference_record)]
+            if any(changes):
+                raise ValueError(
+                    f"Cannot resume from {checkpoint}. {' '.join(filter(None, changes))} Restore what differs, or "
+                    "start a new run with that checkpoint as the model."
+                )
+            if record.progress.reference_moved and not holds_reference:
+                raise ValueError(f"Cannot resume from {checkpoint}, because it has no {_MOVED_REFERENCE}.")
+            if changed := data_change(then, now):
+                notice(f"The data is read differently than before {checkpoint}: {changed}.")
+        if holds_reference and self.ref_model is None:
+            raise ValueError(f"Cannot resume from {checkpoint}: its reference moved, and this run keeps none to move.")
+        if self._syncs_reference() and not holds_reference:
+            notice(f"{checkpoint} does not hold the synced reference, which starts again from its first weights.")
+        if self.args.should_save and not has_optimizer(checkpoint):
+            notice(f"{checkpoint} holds only the model, so the optimizer and the learning rate's schedule start anew.")
+        notice(f"Resuming from {checkpoint}.")
+
+    def _stage_checkpoint(self, model: Any, trial: Any, run: Path, name: str) -> None:
+        super()._stage_checkpoint(model, trial, run, name)
+        staged = staging_folder(run) / name
+        moved = not self.args.save_only_model and self._reference_has_moved()
+        if moved:
+            save_weights(self._bare_ref_model(), staged / _MOVED_REFERENCE, writes=self.args.should_save)
+        if self.args.should_save:
+            objective, attributes = self._run_start()
+            progress = Progress(
+                started_with=objective,
+                scheduled={k: as_plain_data(v) for k, v in self._loss_attributes().items() if v != attributes[k]},
+                num_tokens=int(self._total_train_tokens),
+                pass_budget=self.planners["train"].budget,
+                epoch=self._epoch,
+                steps_in_epoch=self.state.global_step - self._step_before_epoch,
+                reference_moved=moved,
+            )
+            self._write_record(staged, progress)
+
+    def _init_training_state(
+        self, max_steps: int, steps_per_epoch: int, epochs: int, checkpoint: str | None, trial: Any
+    ) -> tuple[int, int]:
+        epoch, batches = super()._init_training_state(max_steps, steps_per_epoch, epochs, checkpoint, trial)
+        if checkpoint is None:
+            return epoch, batches
+        self._locate_best_checkpoint(Path(self._get_output_dir(trial)))  # the folder may have moved
+        if (weights := Path(checkpoint, _MOVED_REFERENCE)).is_file():
+            load_weights(self._bare_ref_model(), weights)
+        record = read_record(checkpoint)
+        if record is None or (progress := record.progress) is None:
+            logged = [entry["num_tokens"] for entry in self.state.log_history if "num_tokens" in entry]
+            self._total_train_tokens = int(logged[-1]) if logged else 0
+            return epoch, batches
+        self._restore(progress)
+        if isinstance(self.train_dataset, IterableDataset) and not self.args.ignore_data_skip:
+            # Trainer takes a stream to be in its first epoch, however often it has run out.
+            return progress.epoch, progress.steps_in_epoch * self.args.gradient_accumulation_steps
+        return epoch, batches
+
+    def _restore(self, progress: Progress) -> None:
+        self._total_train_tokens = progress.num_tokens
+        if self.state.train_batch_size == self._train_batch_size:  # a smaller one may be meant to save memory
+            self.planners["train"].budget = progress.pass_budget
+        for name, value in self._run_start()[1].items():
+            setattr(self, name, copy.copy(progress.scheduled.get(name, value)))
+        if progress.scheduled:
+            notice(f"Going on with what a callback had set: {progress.scheduled}.")
+
+    def _run_epoch(self, **loop: Any) -> None:
+        if self.state.global_step >= self.state.max_steps > 0:  # Trainer would take one step more
+            self.control.should_training_stop = True
+            return
+        skipped = loop["steps_trained_in_current_epoch"] if loop["epoch"] == loop["epochs_trained"] else 0
+        self._epoch = loop["epoch"]
+        self._step_before_epoch = self.state.global_step - skipped // self.args.gradient_accumulation_steps
+        super()._run_epoch(**loop)
+
+    def _reference_has_moved(self) -> bool:
+        if self.ref_model is None or self.reference_record is None:
+            return False
+        if self._syncs_reference():
+            return True
+        # A user's callback may move it too. Quantised weights are only ever repacked.
+        now = None if getattr(self._bare_ref_model(), "is_quantized", False) else self._describe_reference()
+        return now is not None and now.identity != self.reference_record.identity
+
+    def _syncs_reference(self) -> bool:
+        return any(isinstance(callback, SyncRefModelCallback) for callback in self.callback_handler.callbacks)
+
+    def _run_start(self) -> tuple[ObjectiveRecord, dict[str, Any]]:
+        return self._start or (self._describe_objective(), self._loss_attributes())
+
+    def _loss_attributes(self) -> dict[str, Any]:
+        return {name: copy.copy(getattr(self, name)) for name in _SCHEDULABLE}
