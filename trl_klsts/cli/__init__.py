@@ -23,6 +23,8 @@ class Command(NamedTuple):
 COMMANDS = {
     "train": Command("Train a model from a recipe.", usage.RECIPE_ARGUMENTS, usage.TRAIN),
     "check": Command("Resolve a recipe and audit its data, without weights.", usage.CHECK_ARGUMENTS, usage.CHECK),
+    "compare": Command("Train several objectives alike and compare them.", usage.COMPARE_ARGUMENTS, usage.COMPARE),
+    "evaluate": Command("Measure saved models on held-out pairs.", usage.EVALUATE_ARGUMENTS, usage.EVALUATE),
     "inspect": Command(
         "Say which of the theory's properties an objective has, with a witness for each no.",
         f"{usage.RECIPE_ARGUMENTS} [--plot FILE.png] [--json]",

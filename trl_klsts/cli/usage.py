@@ -2,6 +2,8 @@
 
 RECIPE_ARGUMENTS = "[[--config] RECIPE.yaml] [--KEY VALUE ...]"
 CHECK_ARGUMENTS = f"{RECIPE_ARGUMENTS} [--settings_only]"
+COMPARE_ARGUMENTS = "[[--config] RECIPE.yaml] [--objectives NAME ...] [--KEY VALUE ...]"
+EVALUATE_ARGUMENTS = "[MODEL ...] [--held_out FILE ...] [--config RECIPE.yaml] [--KEY VALUE ...]"
 
 TRAIN = """\
 Every setting can go in the recipe or on the command line, which wins.
@@ -28,6 +30,30 @@ Takes what `trl-klsts train` takes. It loads the tokenizer and the data, and nee
 
   --settings_only  Load nothing, and print only the resolved settings,
                    as a recipe that `trl-klsts train` accepts.
+"""
+
+COMPARE = """\
+Takes what `trl-klsts train` takes, in one process, and these:
+
+  --objectives sigmoid simpo '{loss_type: pmpo, surrogate: savage}'
+  --grid '{learning_rate: [1e-5, 1e-4]}'   values to try with every objective
+  --seeds 0 1 2                            repeat each run
+  --baseline NAME                          what differences are from; default: the first
+  --held_out FILE ...                      default: the recipe's test split, or one made by prompt
+
+It prints the tables, and saves report.html, report.json and each run's model and recipe
+in `output_dir`. Run it again to carry on where it stopped.
+"""
+
+EVALUATE = """\
+A MODEL is a folder or an id on the Hub, saved by trl-klsts or by TRL. Several are compared.
+
+  --held_out FILE ...   the pairs to measure on
+  --config RECIPE.yaml  the recipe that trained the model: gives its held-out split, the model
+                        that it started from and, as the default MODEL, its `output_dir`
+  --ref_model ID        needed for a fully tuned model that TRL saved
+  --beta 0.1            the objective of a model that TRL saved, for calibration
+  --output_dir DIR      also save report.html and report.json there
 """
 
 SETTINGS = """\

@@ -1,0 +1,7 @@
+"""Comparing objectives, evaluating saved models and predicting preferences with them."""
+
+from .comparison import compare
+from .evaluation import evaluate
+from .prediction import predict_preferences
+
+__all__ = ["compare", "evaluate", "predict_preferences"]

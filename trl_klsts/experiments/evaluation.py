@@ -1,0 +1,133 @@
+"""`evaluate`: the figures of a comparison, for models that are trained already."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+
+from ..cli.recipe import Recipe
+from ..reports import UNTRAINED, Labels, Report, Result, Run, Scores, save_report, untrained
+from ..spelling import require_known
+from . import keys
+from .arguments import Arguments, RecipeLike
+from .columns import read_as_trained
+from .held_out import OWN_SET, PairsLike, labels_of, named_sets, recipe_splits
+from .quiet import each_notice_once
+from .saved_model import SavedModel
+from .scoring import score_model, score_start, scoring_settings
+
+Folder = str | os.PathLike[str]
+SCORING_KEYS = keys.LOADING | keys.TOKENS | keys.START | keys.OBJECTIVE | {"ref_model", "ref_model_init_kwargs"}
+_ROW_KEYS = keys.LABELS | {"dataset_columns"}
+_READ = SCORING_KEYS | keys.LABELS | keys.SOURCES | {"seed", "baseline", "held_out", "output_dir", "eval_strategy"}
+
+
+def evaluate(
+    models: Folder | Sequence[Folder] | Mapping[str, Folder],
+    held_out: PairsLike | None = None,
+    *,
+    recipe: RecipeLike = None,
+    **settings: Any,
+) -> Report:
+    """Measure saved models or adapters on held-out pairs, as `trl-klsts evaluate` does.
+
+    `recipe` is the one that trained them. It supplies what `held_out` and the models' own records leave open.
+    The report is saved only if `output_dir` is among `settings`.
+    """
+    if isinstance(models, str | os.PathLike):
+        models = [models]
+    return run_evaluation(Arguments.of_call(recipe, settings), models, held_out)
+
+
+def run_evaluation(arguments: Arguments, folders: Sequence[Folder] | Mapping[str, Folder], held_out: Any) -> Report:
+    given, explicit = arguments.settings, arguments.explicit
+    with each_notice_once():
+        models = _find_models(folders)
+        check_explicit(explicit, _READ, given, list(models.values()))
+        baseline = given.get("baseline") or (next(iter(models)) if len(models) > 1 else UNTRAINED)
+        require_known("baseline", baseline, [*models, UNTRAINED])
+        held_out = given.get("held_out") if held_out is None else held_out
+        if held_out is not None and (idle := sorted(explicit & keys.SOURCES)):
+            raise ValueError(f"`{idle[0]}` has no effect beside `held_out`, which is read whole. Remove one.")
+
+        def read(rows: dict[str, Any]) -> tuple[dict[str, Dataset], dict[str, Labels]]:
+            sets = _own_set(given | rows) if held_out is None else named_sets(held_out, rows["dataset_columns"])
+            return sets, {name: labels_of(dataset, rows, name) for name, dataset in sets.items()}
+
+        (sets, labels), rows = read_as_trained(read, next(iter(models.values())).recorded(_ROW_KEYS), given, _ROW_KEYS)
+        given = given | rows
+        settings = {name: scoring_settings(model, given) for name, model in models.items()}
+        notes: list[str] = []
+        results = [_measure(name, model, settings[name], given, sets, notes) for name, model in models.items()]
+        if start := next(filter(None, map(_start_of, results)), None):
+            results.insert(0, untrained(start, None))
+        elif baseline == UNTRAINED:
+            baseline = results[0].name
+        report = Report.of(results, labels, baseline, notes)
+        if "output_dir" in explicit and given.get("output_dir"):
+            save_report(report, Path(given["output_dir"]))
+        return report
+
+
+def check_explicit(explicit: set[str], read: set[str], given: dict[str, Any], models: Sequence[SavedModel]) -> None:
+    """A recipe is full of settings for training. One that was given beside it is meant to do something."""
+    for key in sorted(explicit & given.keys()):
+        if key not in read:
+            raise ValueError(f"`{key}` has no effect on a model that is trained already. Remove it.")
+        if key in keys.OBJECTIVE and not callable(given[key]) and all(model.record for model in models):
+            raise ValueError(f"`{key}` has no effect: a model that trl-klsts saved has a record of its objective.")
+
+
+def _find_models(folders: Sequence[Folder] | Mapping[str, Folder]) -> dict[str, SavedModel]:
+    named = folders if isinstance(folders, Mapping) else {os.path.normpath(folder): folder for folder in folders}
+    if not named or len(named) < len(folders) or UNTRAINED in named:
+        raise ValueError(f"Name one or more models to evaluate, each once, and none as {UNTRAINED!r}.")
+    return {str(name): SavedModel.find(folder) for name, folder in named.items()}
+
+
+def _own_set(given: dict[str, Any]) -> dict[str, Dataset]:
+    if not any(given.get(key) for key in ("dataset_name", "datasets", "dataset_mixer", "dataset_mixture")):
+        raise ValueError("Name the pairs to measure on with `held_out`, or give the recipe that trained the model.")
+    wanted = keys.SOURCES | _ROW_KEYS | {"seed", "eval_strategy", "eval_on_start"}
+    recipe = Recipe({key: value for key, value in given.items() if key in wanted})
+    _, rows, is_left_out = recipe_splits(recipe, recipe.config_without_devices())
+    if not is_left_out:
+        raise ValueError("Training with these settings holds no pairs out. Name unseen ones with `held_out`.")
+    return {OWN_SET: rows}
+
+
+def _measure(
+    name: str, model: SavedModel, settings: dict[str, Any], given: dict[str, Any], sets: Any, notes: list[str]
+) -> Result:
+    scored = score_model(model, settings, sets)
+    scores, objective = scored.by_set, str(scored.plan)
+    if not all(found.is_finite for found in scores.values()):
+        raise FloatingPointError(f"The scores of {name} are not finite: it diverged, or `dtype` is too narrow for it.")
+    if scored.reference_differs:
+        notes.append(f"{name}: the reference's weights are not those that it was trained against, or not as precise.")
+    if model.record is None and not model.objective(given):
+        objective = "unknown"
+        scores = {key: replace(found, probabilities=None) for key, found in scores.items()}
+        notes.append(f"{name} has no record of its objective, so DPO's reward is taken. Set `beta` for calibration.")
+    start = {key: given[key] for key in keys.START if given.get(key)}
+    if "model_name_or_path" not in start and not scored.plan.needs_reference:
+        base = model.adapter and model.adapter.base_model_name_or_path
+        start["model_name_or_path"] = given.get("ref_model") or base
+        start["model_revision"] = None if given.get("ref_model") or not base else model.base_revision(given)
+        if not start["model_name_or_path"]:
+            notes.append(f"{name} does not name the model that it started from. Set `ref_model` to see what changed.")
+    # Otherwise the reference stands for the start, and has been scored.
+    if start.get("model_name_or_path"):
+        tokenizer = model.name if model.has_tokenizer else None
+        before = score_start(settings | {"tokenizer_name_or_path": tokenizer} | start, sets)
+        scores = {key: replace(found, start_logps=before[key].logps) for key, found in scores.items()}
+    run = Run(folder=model.name, scores=scores)
+    return Result(name, [run], name, objective, reference_free=not scored.plan.needs_reference)
+
+
+def _start_of(result: Result) -> dict[str, Scores]:
+    by_set = result.runs[0].scores.items()
+    return {name: Scores(found.lengths, found.start_logps) for name, found in by_set if found.start_logps is not None}

@@ -1,0 +1,47 @@
+"""Which settings play which part in a comparison."""
+
+from dataclasses import fields
+
+from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments
+
+from ..cli.schema import ComparisonSettings
+from ..data import SourceSettings
+from ..objectives.build import OBJECTIVE_FIELDS, TRL_FIELDS
+from ..training.record_objective import DATA_FIELDS
+
+
+def _names(*groups: type) -> set[str]:
+    return {field.name for group in groups for field in fields(group)}
+
+
+COMPARISON = _names(ComparisonSettings)
+OBJECTIVE = {"loss_type", "loss_weights", "discopop_tau", "use_weighting", *OBJECTIVE_FIELDS, *TRL_FIELDS}
+# Where the rows come from.
+SPLIT = {"test_split_size", "test_split_seed"}
+SOURCES = _names(ScriptArguments, DatasetMixtureConfig, SourceSettings) - {"ignore_bias_buffers"} | SPLIT
+LABELS = {"label_column", "label_mapping"}
+# Columns that shape a loss and no figure.
+LOSS_COLUMNS = {"margin_column", "weight_column"}
+# How rows become tokens.
+TOKENS = set(DATA_FIELDS) - LABELS - LOSS_COLUMNS
+START = {"model_name_or_path", "model_revision", "base_model_revision", "tokenizer_name_or_path"}
+# How weights are held and multiplied.
+PRECISION = {"dtype", "attn_implementation", "model_init_kwargs", "bf16", "fp16", "tf32", "use_cpu"} | {
+    name for name in _names(ModelConfig) if "bnb" in name or name.startswith("load_in_")
+}
+# These change the speed of scoring, or what is printed.
+NEUTRAL = {
+    "dataset_num_proc",
+    "disable_tqdm",
+    "log_level",
+    "per_device_eval_batch_size",
+    "reference_cache",
+    "reference_cache_dir",
+    "trust_remote_code",
+}
+LOADING = PRECISION | NEUTRAL | {"packing", "pad_token", "pad_to_multiple_of"}
+# Where a run's results go.
+OUTPUTS = {"output_dir", "run_name", "report_to", "push_to_hub", "hub_model_id", "hub_token", "resume_from_checkpoint"}
+# What all runs have in common, so that they start alike and answer for the same pairs.
+COMMON = COMPARISON | SOURCES | LABELS | TOKENS | START | PRECISION | OUTPUTS
+COMMON |= {"seed", "eval_strategy", "eval_on_start", "deepspeed", "fsdp"}

@@ -1,0 +1,100 @@
+"""What a saved model says of itself, and from that the settings under which to score it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from peft import PeftConfig
+from transformers.utils import cached_file, find_adapter_config_file
+
+from ..training.record import RECORD_NAME, Record, read_record
+from . import keys
+
+
+def adapter_config(name: str, revision: str | None = None) -> PeftConfig | None:
+    if not Path(name).is_dir() and (Path(name).is_absolute() or name.startswith(".") or name.count("/") > 1):
+        raise FileNotFoundError(f"There is no model folder {name!r}.")
+    is_adapter = find_adapter_config_file(name, revision=revision) is not None
+    return PeftConfig.from_pretrained(name, revision=revision) if is_adapter else None
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """In the methods, `given` are the settings of the recipe that trained it, as far as they are known."""
+
+    name: str
+    record: Record | None
+    adapter: PeftConfig | None
+
+    @classmethod
+    def find(cls, name: str | os.PathLike[str]) -> Self:
+        name = os.path.expanduser(name)
+        adapter = adapter_config(name)
+        if Path(name).is_dir() and adapter is None and not Path(name, "config.json").is_file():
+            raise FileNotFoundError(f"{name} holds no model: it has no config.json and no adapter_config.json.")
+        record_file = cached_file(name, RECORD_NAME, _raise_exceptions_for_missing_entries=False)
+        return cls(name, read_record(Path(record_file).parent) if record_file else None, adapter)
+
+    @property
+    def has_starting_adapter(self) -> bool:
+        """TRL saves the adapter that a run began with, which is then its reference, in a subfolder."""
+        return self.adapter is not None and find_adapter_config_file(self.name, subfolder="ref") is not None
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return cached_file(self.name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False) is not None
+
+    def recorded(self, wanted: set[str]) -> dict[str, Any]:
+        settings = self.record.settings if self.record else {}
+        return {key: value for key, value in settings.items() if key in wanted and value is not None}
+
+    def objective(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        offered = {key: value for key, value in given.items() if key in keys.OBJECTIVE}
+        if self.record is None:
+            return offered
+        recorded = self.recorded(keys.OBJECTIVE)
+        if self.record.settings.get("margin_column"):
+            recorded["margin"] = 0.0  # the column took the place of the method's own
+        # A record has only the name of a function, which may not be importable.
+        return recorded | {key: value for key, value in offered.items() if callable(value) and key in recorded}
+
+    def base_revision(self, given: Mapping[str, Any]) -> str | None:
+        assert self.adapter is not None
+        base, reference = self.adapter.base_model_name_or_path, self.record and self.record.reference
+        of_start = _is_same(given.get("model_name_or_path"), base) and start_revision(given)
+        of_reference = reference.revision if reference and _is_same(reference.name, base) else None
+        return given.get("base_model_revision") or of_start or of_reference
+
+    def reference(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """`ref_model` and how to load it; nothing where switching the adapter off gives the reference."""
+        recorded = self.record and self.record.reference
+        if given.get("ref_model"):
+            name, revision = given["ref_model"], None
+        elif recorded and recorded.name:
+            name, revision = recorded.name, recorded.revision
+        elif self.adapter is not None:
+            name, revision = self.adapter.base_model_name_or_path, self.base_revision(given)
+        elif given.get("model_name_or_path"):
+            name, revision = given["model_name_or_path"], start_revision(given)
+        else:
+            raise ValueError(
+                f"{self.name} is a fully tuned model that does not name its reference. Set `ref_model` to the model "
+                "that training started from."
+            )
+        options = given.get("ref_model_init_kwargs") or {}
+        if self.adapter is None and _is_same(name, self.name) and not given.get("ref_model"):
+            raise ValueError(f"{self.name} was saved over its own reference. Set `ref_model` to a copy of that.")
+        is_base = self.adapter is not None and _is_same(name, self.adapter.base_model_name_or_path)
+        if is_base and not options and getattr(self.adapter, "bias", "none") == "none":
+            return {}
+        return {"ref_model": name, "ref_model_init_kwargs": {"revision": revision} | options}
+
+
+def start_revision(given: Mapping[str, Any]) -> str | None:
+    return (given.get("model_init_kwargs") or {}).get("revision", given.get("model_revision"))
+
+
+def _is_same(first: str | None, second: str | None) -> bool:
+    return bool(first and second and os.path.realpath(first) == os.path.realpath(second))
