@@ -48,7 +48,7 @@ def plan_runs(
             reference = own.get("ref_model") if plan.needs_reference else None
             facts = [
                 start,
-                reference and reference_digest(reference, (config.ref_model_init_kwargs or {}).get("revision")),
+                reference and reference_digest(reference, (own.get("ref_model_init_kwargs") or {}).get("revision")),
                 data.training_digest(config),
                 # Its values on fixed pairs show an edit to a user's function or to a learned potential's file.
                 rounded(describe_objective(plan, config, config.label_smoothing).signature),
