@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Self
 
@@ -23,23 +23,23 @@ class Arguments:
 
     request: Request
     settings: dict[str, Any]
-    explicit: set[str] = field(default_factory=set)
-    launcher_options: dict[str, Any] = field(default_factory=dict)
+    explicit: set[str]
+    launcher_options: dict[str, Any]
 
     @classmethod
     def of_request(cls, request: Request) -> Self:
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise ValueError("Comparing and evaluating take one process. Start them without a launcher.")
-        options = launcher.take_launcher_options(request)
-        return cls(request, resolve(request, launcher.launcher_keys()), set(request.overrides), options)
+        explicit, options = set(request.overrides), launcher.take_launcher_options(request)
+        return cls(request, resolve(request, launcher.launcher_keys()), explicit, options)
 
     @classmethod
     def of_call(cls, recipe: RecipeLike, overrides: Mapping[str, Any]) -> Self:
-        is_file = isinstance(recipe, str | os.PathLike)
+        if not isinstance(recipe, str | os.PathLike | Mapping | None):
+            raise TypeError(f"`recipe` must be a YAML file's path or a mapping, not a {type(recipe).__name__}.")
         request = Request.read([f"--config={os.fspath(recipe)}"] if isinstance(recipe, str | os.PathLike) else [])
         written = dict(recipe) if isinstance(recipe, Mapping) else {}
-        if not (is_file or recipe is None or isinstance(recipe, Mapping)):
-            raise TypeError(f"`recipe` must be a YAML file's path or a mapping, not a {type(recipe).__name__}.")
+        request.environment |= {name: str(value) for name, value in (written.pop("env", None) or {}).items()}
         functions = {key: value for key, value in {**written, **overrides}.items() if _is_function(key, value)}
         request.recipe |= {key: _as_written(value) for key, value in written.items() if not _is_function(key, value)}
         for key, value in overrides.items():

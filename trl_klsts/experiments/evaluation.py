@@ -22,7 +22,9 @@ from .scoring import score_model, score_start, scoring_settings
 Folder = str | os.PathLike[str]
 SCORING_KEYS = keys.LOADING | keys.TOKENS | keys.START | keys.OBJECTIVE | {"ref_model", "ref_model_init_kwargs"}
 _ROW_KEYS = keys.LABELS | {"dataset_columns"}
-_READ = SCORING_KEYS | keys.LABELS | keys.SOURCES | {"seed", "baseline", "held_out", "output_dir", "eval_strategy"}
+# What decides the pairs that training held out.
+_SPLIT_KEYS = keys.SOURCES | {"seed", "eval_strategy", "eval_on_start"}
+_READ = SCORING_KEYS | keys.LABELS | _SPLIT_KEYS | {"baseline", "held_out", "output_dir"}
 
 
 def evaluate(
@@ -47,10 +49,16 @@ def run_evaluation(arguments: Arguments, folders: Sequence[Folder] | Mapping[str
     with each_notice_once():
         models = _find_models(folders)
         check_explicit(explicit, _READ, given, list(models.values()))
-        baseline = given.get("baseline") or (next(iter(models)) if len(models) > 1 else UNTRAINED)
+        for key in sorted(explicit & arguments.launcher_options.keys()):
+            raise ValueError(f"Evaluating takes one process, so it cannot use `{key}`.")
+        if arguments.request.recipe:  # A recipe that names no objective has trained DPO.
+            given = {"loss_type": ["sigmoid"]} | given
+        # A recipe's own `baseline` names one of its objectives.
+        baseline = given["baseline"] if "baseline" in explicit else None
+        baseline = baseline or (next(iter(models)) if len(models) > 1 else UNTRAINED)
         require_known("baseline", baseline, [*models, UNTRAINED])
         held_out = given.get("held_out") if held_out is None else held_out
-        if held_out is not None and (idle := sorted(explicit & keys.SOURCES)):
+        if held_out is not None and (idle := sorted(explicit & _SPLIT_KEYS)):
             raise ValueError(f"`{idle[0]}` has no effect beside `held_out`, which is read whole. Remove one.")
 
         def read(rows: dict[str, Any]) -> tuple[dict[str, Dataset], dict[str, Labels]]:
@@ -91,8 +99,7 @@ def _find_models(folders: Sequence[Folder] | Mapping[str, Folder]) -> dict[str, 
 def _own_set(given: dict[str, Any]) -> dict[str, Dataset]:
     if not any(given.get(key) for key in ("dataset_name", "datasets", "dataset_mixer", "dataset_mixture")):
         raise ValueError("Name the pairs to measure on with `held_out`, or give the recipe that trained the model.")
-    wanted = keys.SOURCES | _ROW_KEYS | {"seed", "eval_strategy", "eval_on_start"}
-    recipe = Recipe({key: value for key, value in given.items() if key in wanted})
+    recipe = Recipe({key: value for key, value in given.items() if key in _SPLIT_KEYS | _ROW_KEYS})
     _, rows, is_left_out = recipe_splits(recipe, recipe.config_without_devices())
     if not is_left_out:
         raise ValueError("Training with these settings holds no pairs out. Name unseen ones with `held_out`.")

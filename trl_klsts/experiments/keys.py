@@ -44,4 +44,4 @@ LOADING = PRECISION | NEUTRAL | {"packing", "pad_token", "pad_to_multiple_of"}
 OUTPUTS = {"output_dir", "run_name", "report_to", "push_to_hub", "hub_model_id", "hub_token", "resume_from_checkpoint"}
 # What all runs have in common, so that they start alike and answer for the same pairs.
 COMMON = COMPARISON | SOURCES | LABELS | TOKENS | START | PRECISION | OUTPUTS
-COMMON |= {"seed", "eval_strategy", "eval_on_start", "deepspeed", "fsdp"}
+COMMON |= {"seed", "eval_strategy", "eval_on_start", "ref_model_init_kwargs", "deepspeed", "fsdp"}

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from ..cli.recipe import Recipe
-from ..dialects.redaction import is_secret
 from ..reports import Result
 from ..training.loss_plan import plan_losses
 from ..training.record_objective import describe_objective
@@ -65,4 +64,4 @@ def plan_runs(
 def _influential(settings: dict[str, Any]) -> dict[str, Any]:
     """The sources are left out as well, since the rows themselves are in the digest."""
     ignored = keys.SOURCES | keys.NEUTRAL | keys.OUTPUTS | {"seed", "logging_steps"}
-    return plain_settings({key: value for key, value in settings.items() if key not in ignored and not is_secret(key)})
+    return plain_settings({key: value for key, value in settings.items() if key not in ignored})

@@ -53,6 +53,7 @@ def carry_out(planned: PlannedRun, data: SharedData, start: dict[str, Scores]) -
 
 
 def _train(planned: PlannedRun, data: SharedData) -> None:
+    store.forget_results(planned.folder)
     resumes = any(defect_of(checkpoint) is None for checkpoint in checkpoints_in(planned.folder))
     recipe = Recipe(planned.settings | {"output_dir": str(planned.folder), "resume_from_checkpoint": resumes or None})
     began, error = time.perf_counter(), None

@@ -48,7 +48,10 @@ class SavedModel:
 
     def recorded(self, wanted: set[str]) -> dict[str, Any]:
         settings = self.record.settings if self.record else {}
-        return {key: value for key, value in settings.items() if key in wanted and value is not None}
+        # None means unset, except for `max_length`, where it lifts the default limit.
+        return {
+            key: settings[key] for key in wanted & set(settings) if settings[key] is not None or key == "max_length"
+        }
 
     def objective(self, given: Mapping[str, Any]) -> dict[str, Any]:
         offered = {key: value for key, value in given.items() if key in keys.OBJECTIVE}

@@ -13,6 +13,7 @@ from ..data import prepare_pairs, shared_prompts
 from ..data.columns import ID_COLUMNS
 from ..data.splits import DEFAULT_TEST_SHARE
 from ..notices import notice
+from ..reports.intervals import LEAST_PROMPTS
 from ..training.batches import COLUMN_OF_SETTING
 from . import keys
 from .digests import digest, rows_digest
@@ -39,6 +40,8 @@ class SharedData:
             prepared, own_audit = prepare_pairs(rows, self._tokenizer, config, name)
             notice(str(own_audit))
             self.digests[name] = digest(rows_digest(prepared, ID_COLUMNS), own_audit.lengths.tolist())
+            if (prompts := len(own_audit.prompt_keys)) < LEAST_PROMPTS:
+                notice(f"The {name} set's {prompts} prompt(s) are too few for intervals. See `test_split_size`.")
             if shared := shared_prompts(audit, own_audit):
                 self.notes.append(f"{shared:,} prompt(s) of the {name} set are also trained on, which flatters it.")
                 notice(self.notes[-1])

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from safetensors.numpy import load_file, save
 from ..reports import Scores
 from ..reports.files import write_atomically
 
-_OUTCOME = "outcome.json"
+_OUTCOME, _SCORES = "outcome.json", "scores"
 
 
 def run_folder(output_dir: Path, name: str, seed: int, digest: str) -> Path:
@@ -35,6 +36,12 @@ def write_outcome(folder: Path, seconds: float, error: str | None) -> None:
     write_atomically(folder / _OUTCOME, json.dumps({"seconds": seconds, "error": error}).encode())
 
 
+def forget_results(folder: Path) -> None:
+    """Before a run is trained again, which on a GPU need not give the same weights."""
+    (folder / _OUTCOME).unlink(missing_ok=True)
+    shutil.rmtree(folder / _SCORES, ignore_errors=True)
+
+
 def read_scores(folder: Path, digests: dict[str, str]) -> dict[str, Scores]:
     """Those that are there and whole, by the name of their held-out set."""
     found = {}
@@ -53,4 +60,4 @@ def write_scores(folder: Path, digests: dict[str, str], by_set: dict[str, Scores
 
 
 def _scores_file(folder: Path, digest: str) -> Path:
-    return folder / "scores" / f"{digest}.safetensors"
+    return folder / _SCORES / f"{digest}.safetensors"
