@@ -23,6 +23,8 @@ RUNS = {
     "adapter of another name": {"model": get_peft_model(tiny_model(), lora(), adapter_name="other")},
     "scored ahead": {"precompute_ref_log_probs": True, "reference_cache": False},
     "synced reference": SYNCED | {"model": tiny_model(tie_word_embeddings=True)},
+    "weights saved under older names": {"model": tiny_model("gpt_neox")},
+    "experts saved one by one": {"model": tiny_model("mixtral", num_local_experts=2)},
     "reference-free": {"loss_type": "simpo"},
     "at the end of an epoch": {"save_strategy": "epoch"},
 }
@@ -81,6 +83,7 @@ def test_a_beta_and_a_reference_that_a_callback_changes_go_on_from_where_they_we
 
 def test_the_best_model_is_found_again_in_a_folder_that_moved(tmp_path):
     settings = {
+        "model": tiny_model("gpt_neox"),
         "eval_dataset": tiny_pairs(11, prompts=5),
         "eval_strategy": "steps",
         "eval_steps": 2,
@@ -93,6 +96,7 @@ def test_the_best_model_is_found_again_in_a_folder_that_moved(tmp_path):
     resumed = finished(saving_trainer(tmp_path / "moved", **settings), resume=True)
     assert resumed.state.best_model_checkpoint == str(tmp_path / "moved/checkpoint-2")
     assert_same_end(resumed, whole)
+    assert resumed.evaluate()["eval_loss"] == pytest.approx(resumed.state.best_metric, abs=1e-6)
 
 
 @pytest.mark.parity

@@ -14,6 +14,7 @@ from .checkpoint_changes import data_change, objective_change, reference_change
 from .checkpoint_choice import choose_checkpoint
 from .checkpoint_defects import has_optimizer
 from .checkpoint_folders import staging_folder, tidy
+from .checkpoint_loading import Reloading
 from .checkpoint_weights import load_weights, save_weights
 from .checkpointing import Checkpointing
 from .passes import Planner
@@ -25,7 +26,7 @@ _MOVED_REFERENCE = "reference/weights.safetensors"
 _SCHEDULABLE = ("beta", "loss_types", "loss_weights", "label_smoothing")
 
 
-class Resuming(Checkpointing):
+class Resuming(Checkpointing, Reloading):
     planners: dict[str, Planner]
     _total_train_tokens: int
     # The objective before any callback changed it, and the attributes that gave it.

@@ -5,7 +5,9 @@ import weakref
 from dataclasses import fields
 from typing import Any
 
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import broadcast_object_list, is_peft_model
+from safetensors.torch import save_model
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME
 from trl import DPOConfig, DPOTrainer
 
 from .card import record_objective
@@ -35,6 +37,10 @@ class Saving(DPOTrainer):
         with replaced(self, args=_as_stock_config(self.args)):
             super()._save(folder, state_dict)
         if self.args.should_save:
+            if not self.is_world_process_zero() and state_dict is None and not is_peft_model(self.model):
+                # transformers writes a whole model on the first rank only, even under `save_on_each_node`.
+                self.model.config.to_json_file(os.path.join(folder, CONFIG_NAME))
+                save_model(self.model, os.path.join(folder, SAFE_WEIGHTS_NAME), {"format": "pt"})
             if os.path.samefile(folder, self.args.output_dir) and not os.path.exists(os.path.join(folder, "README.md")):
                 self.create_model_card(os.path.basename(os.path.abspath(folder)))
             record_objective(folder, str(self.loss_plan))
