@@ -8,7 +8,7 @@ from peft import PromptTuningConfig
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.tiny import tiny_model, tiny_pairs
-from tests.training.runs import assert_matches_stock, count_calls, lora, make_trainer, trained
+from tests.training.runs import assert_matches_stock, assert_same_run, count_calls, lora, make_trainer, trained
 from trl_klsts.scoring import cpu_head
 from trl_klsts.scoring.support import PACKED_MODEL_TYPES
 
@@ -96,8 +96,10 @@ def test_qlora(tmp_path, tiny_model_dir):
     pytest.importorskip("bitsandbytes")
     quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model = AutoModelForCausalLM.from_pretrained(tiny_model_dir, quantization_config=quantization, device_map="cpu")
-    ours, _ = assert_matches_stock(tmp_path, model=model, peft_config=lora(), **SHORT_RUN)
+    ours, stock = assert_matches_stock(tmp_path, model=model, peft_config=lora(), **SHORT_RUN)
     assert ours.scorer.packed
+    evaluating = {"eval_dataset": tiny_pairs(2), "eval_strategy": "steps", "eval_on_start": True}
+    assert_same_run(trained(tmp_path, model=model, peft_config=lora(), **SHORT_RUN, **evaluating), stock)
 
 
 def test_the_model_sees_each_distinct_token_once_and_the_head_only_completions(tmp_path):

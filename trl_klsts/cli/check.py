@@ -17,7 +17,7 @@ def run(words: list[str]) -> int:
         # Imported only now that the recipe's environment variables are set.
         from ..training.loss_plan import plan_losses
         from . import launcher
-        from .inspection import audit_data, settings_as_yaml
+        from .check_report import audit_data, settings_as_yaml
         from .recipe import Recipe
         from .resolution import resolve
 

@@ -29,7 +29,6 @@ def run_training(recipe: Recipe, data: tuple[Any, Any] | None = None) -> None:
     trainer = PPPOTrainer(
         args=config, train_dataset=train_set, eval_dataset=eval_set, **model_arguments(recipe, config)
     )
-    _keep_4bit_layers_trainable(trainer.model)
     if recipe.script.ignore_bias_buffers:
         masks = [name for name, buffer in trainer.model.named_buffers() if buffer.dtype is torch.bool]
         torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(trainer.model, masks)
@@ -70,13 +69,6 @@ def _require_trackers(config: PPPOConfig) -> None:
             )
 
 
-def _keep_4bit_layers_trainable(model: Any) -> None:
-    """On some CPUs, bitsandbytes repacks its weights at the first evaluation, for a kernel that has no backward."""
-    for module in model.modules():
-        if getattr(module, "support_avx512bf16_for_cpu", False):
-            module.support_avx512bf16_for_cpu = False
-
-
 def _save(trainer: PPPOTrainer, recipe: Recipe) -> None:
     # An internal call does not push: that happens once, at the end, with the card and the metrics.
     trainer.save_model(_internal_call=True)
@@ -88,6 +80,11 @@ def _evaluate(trainer: PPPOTrainer) -> None:
     metrics = _last_step_evaluation(trainer) or trainer.evaluate()
     trainer.log_metrics("eval", metrics)
     trainer.save_metrics("eval", metrics)
+    accuracy = "eval_rewards/accuracies"
+    at_start = [entry[accuracy] for entry in trainer.state.log_history if entry["step"] == 0 and accuracy in entry]
+    # Against a reference, an untrained model prefers neither answer, so it has no accuracy to compare with.
+    before = f"{at_start[0]:.1%} before training, " if at_start and not trainer.loss_plan.lead.needs_reference else ""
+    notice(f"Held-out accuracy: {before}{metrics[accuracy]:.1%} after training.")
 
 
 def _last_step_evaluation(trainer: PPPOTrainer) -> dict[str, Any] | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .packing import prepare_for_packing, run_packed
 from .rows import FILLER, Row, pad_rows, spread
-from .support import language_model_of
+from .support import keep_4bit_layers_trainable, language_model_of
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Scorer:
         self.packed = packed
         self.pad_token_id = pad_token_id
         self.pad_to_multiple_of = pad_to_multiple_of
+        keep_4bit_layers_trainable(self.language_model)
         if packed:
             prepare_for_packing(self.language_model)
 

@@ -79,3 +79,10 @@ def has_dropout(model: nn.Module) -> bool:
 
 def _is_positive(rate: Any) -> bool:
     return isinstance(rate, float) and rate > 0
+
+
+def keep_4bit_layers_trainable(model: nn.Module) -> None:
+    """On some CPUs, bitsandbytes repacks its weights at the first evaluation, for a kernel that has no backward."""
+    for module in model.modules():
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            vars(module)["support_avx512bf16_for_cpu"] = False
