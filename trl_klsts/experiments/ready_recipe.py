@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..cli.inspection import settings_as_yaml
+from ..cli.check_report import settings_as_yaml
 from ..cli.request import Request
 from ..notices import notice
 from ..objectives.build import OBJECTIVE_FIELDS
