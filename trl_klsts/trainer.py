@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,6 @@ from transformers import (
 )
 from trl import DPOConfig
 from trl.trainer.dpo_trainer import DataCollatorForPreference
-from trl.trainer.utils import global_then_local_main_first
 
 from .config import PPPOConfig
 from .data import Audit, prepare_pairs, shared_prompts
@@ -31,14 +31,16 @@ from .training.batches import (
     INDEX_COLUMN,
     CollatorWithColumns,
 )
+from .training.checkpoint_resuming import Resuming
+from .training.engines import keep_batches_whole_and_even
 from .training.loss_plan import plan_losses
 from .training.loss_step import LossStep
 from .training.overrides import replaced
 from .training.passes import Planner, has_only_data_parallel_ranks
 from .training.prediction import PairScores
+from .training.ranks import in_turn, take_first_ranks_weights
 from .training.reference import Reference
-from .training.reference_model import Deferred, choose_reference
-from .training.saving import Saving
+from .training.reference_model import Deferred, choose_reference, is_sharded
 from .training.tally import Tally
 
 _TEXT_ONLY_SETTINGS = (
@@ -51,7 +53,7 @@ _TEXT_ONLY_SETTINGS = (
 )
 
 
-class PPPOTrainer(Saving, LossStep, ScoringAhead):
+class PPPOTrainer(Resuming, LossStep, ScoringAhead):
     """A drop-in `DPOTrainer`, which documents the arguments. `ref_model` may also be a model's name or path.
 
     `loss_plan` is the resolved objective, and `audits` has the counts for each data set by its name.
@@ -80,6 +82,7 @@ class PPPOTrainer(Saving, LossStep, ScoringAhead):
         elif not isinstance(args, PPPOConfig):
             args = PPPOConfig.from_dpo_config(args)
         args.logging_nan_inf_filter = False  # It waits for the GPU at each micro-batch, to hide what now stops the run.
+        keep_batches_whole_and_even(args)
         self.audits: dict[str, Audit] = {}
         self._scored_rows: list[Tensor] = []
         self.loss_plan = plan_losses(args)
@@ -122,6 +125,8 @@ class PPPOTrainer(Saving, LossStep, ScoringAhead):
                 raise ValueError(f"`{setting}` works on text data only, and this data set has images.")
         self._follow_loss_settings()
         notice(f"Objective: {self.loss_plan}")
+        if needs_reference and ref_model is None and not isinstance(model, str):
+            self._start_from_first_ranks_weights()
         self._set_up_scoring()
         if scored_ahead:
             self._score_references_ahead(release=keeps_no_reference and ref_model is None)
@@ -152,8 +157,8 @@ class PPPOTrainer(Saving, LossStep, ScoringAhead):
                 return PairScores.from_rows(self._scored_rows, len(dataset), self.loss_plan)
 
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: PPPOConfig, dataset_name: str) -> Any:
-        with global_then_local_main_first():
-            dataset, audit = prepare_pairs(dataset, processing_class, args, dataset_name)
+        prepare = partial(prepare_pairs, dataset, processing_class, args, dataset_name)
+        dataset, audit = in_turn(prepare, f"prepare the {dataset_name} set")
         notice(str(audit))
         if "train" in self.audits and (shared := shared_prompts(self.audits["train"], audit)):
             notice(f"{shared} prompt(s) of the {dataset_name} set are also in the training set.")
@@ -168,6 +173,12 @@ class PPPOTrainer(Saving, LossStep, ScoringAhead):
 
     def _pair_columns(self) -> list[str]:
         return [column for setting, column in COLUMN_OF_SETTING.items() if getattr(self.args, setting)]
+
+    def _start_from_first_ranks_weights(self) -> None:
+        """DDP does this only to the policy and only when training starts, which is too late for the reference."""
+        if self.args.world_size > 1 and has_only_data_parallel_ranks(self.accelerator) and not is_sharded(self.args):
+            for model in filter(None, (self.model, self.ref_model)):
+                take_first_ranks_weights(model)
 
     def _set_up_scoring(self) -> None:
         obstacle = self._packing_obstacle()

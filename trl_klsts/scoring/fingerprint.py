@@ -19,18 +19,35 @@ _WRAPPERS = {"base_layer", "original_module", "_checkpoint_wrapped_module"}
 _CHUNK_BYTES = 1 << 26
 
 
-def weights_of(model: Any, skipped_adapters: Collection[str] = ()) -> Iterator[tuple[str, Tensor]]:
+def weights_of(
+    model: Any, skipped_adapters: Collection[str] = (), *, parameters_only: bool = False
+) -> Iterator[tuple[str, Tensor]]:
     """This process's part of each weight and buffer, under the name that it has without wrappers."""
     language_model = language_model_of(model)
-    for name, tensor in (*language_model.named_parameters(), *language_model.named_buffers()):
+    buffers = () if parameters_only else language_model.named_buffers()
+    for name, tensor in (*language_model.named_parameters(), *buffers):
         parts = [part for part in name.split(".") if part not in _WRAPPERS]
         if set(parts).isdisjoint(skipped_adapters):
             name = ".".join(parts)
-            yield name, tensor.to_local() if isinstance(tensor, DTensor) else getattr(tensor, "ds_tensor", tensor)
+            yield name, _own_part(tensor)
+            if parameters_only:
+                continue
             if (state := getattr(tensor, "quant_state", None)) is not None:
                 yield from ((f"{name}.{key}", value) for key, value in state.as_dict(packed=True).items())
             if (scales := getattr(tensor, "SCB", None)) is not None:
                 yield f"{name}.SCB", scales
+
+
+def _own_part(tensor: Any) -> Tensor:
+    if isinstance(tensor, DTensor):
+        return tensor.detach().to_local()
+    if (part := getattr(tensor, "ds_tensor", None)) is None:
+        return tensor
+    if getattr(part, "final_location", None) == "nvme":
+        return torch.empty(tensor.ds_numel, dtype=part.dtype, device="meta")
+    # ZeRO-3 pads the last ranks' parts with memory that it does not always clear.
+    before = torch.distributed.get_rank(tensor.ds_process_group) * part.numel()
+    return part.data[: max(tensor.ds_numel - before, 0)]
 
 
 def weights_digest(model: Any, skipped_adapters: Collection[str] = ()) -> str | None:
@@ -41,7 +58,7 @@ def weights_digest(model: Any, skipped_adapters: Collection[str] = ()) -> str | 
             return None
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
         for chunk in tensor.data.contiguous().view(-1).view(torch.uint8).split(_CHUNK_BYTES):
-            digest.update(chunk.cpu().numpy())
+            digest.update(chunk.to("cpu", copy=True).numpy())  # numpy would pin storage that FSDP has to free
     return digest.hexdigest()
 
 

@@ -7,9 +7,7 @@ from accelerate.utils import is_peft_model, tqdm
 from datasets import IterableDataset
 
 from ..notices import notice
-from .batches import (
-    rows_of,
-)
+from .batches import rows_of
 from .loading import order_by_prompt
 from .loops import PassLoops
 from .overrides import replaced
@@ -37,7 +35,7 @@ class ScoringAhead(PassLoops):
                 f"The {name} set cannot be scored now: `precompute_ref_log_probs` kept no reference model. Give it to "
                 "the trainer as `eval_dataset`, pass `ref_model`, or turn that setting off."
             )
-        if is_sharded(self.args) and self.ref_model is None and is_peft_model(self.model):
+        if is_sharded(self.args) and not self._has_trained and self.ref_model is None and is_peft_model(self.model):
             notice(f"The sharded model cannot run yet, so the {name} set's references are scored as batches come.")
             return dataset
         batch_size = self.args.precompute_ref_batch_size or batch_size

@@ -2,18 +2,21 @@
 
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
+from accelerate.utils import recursively_apply
 from datasets import Dataset, IterableDataset
 from torch import Tensor
 from transformers.trainer_utils import EvalLoopOutput
-from trl import DPOTrainer
 
+from .engines import EngineHandover
 from .guard import Guard, overflow_error
 from .loading import Relay, order_by_prompt, stream_loader
 from .loss_plan import LossPlan
 from .passes import Pass, Planner, Window, has_only_data_parallel_ranks
+from .ranks import gather_uneven
 from .reference import Reference
 from .tally import Tally
 
@@ -22,7 +25,7 @@ _EVALUATION_WINDOW_PAIRS = 64
 LOSS_PART = "loss part "
 
 
-class PassLoops(DPOTrainer):
+class PassLoops(EngineHandover):
     """While a loop runs, `current_pass` tells `_compute_loss` what its batch holds and how much it counts."""
 
     loss_plan: LossPlan
@@ -102,6 +105,8 @@ class PassLoops(DPOTrainer):
                 for batch, self.current_pass in zip(window.batches, window.passes, strict=True):  # noqa: B020
                     yield batch
 
+        if has_only_data_parallel_ranks(self.accelerator):
+            self.gather_function = partial(recursively_apply, self._gather_real_rows)  # Trainer resets it at the end
         self._evaluating = True
         try:
             output = super().evaluation_loop(Relay(dataloader, batches_with_passes), description, *args, **kwargs)
@@ -113,7 +118,7 @@ class PassLoops(DPOTrainer):
         if not totals:
             raise ValueError("The evaluation set has no pairs.")
         means = self._means(totals)
-        means["loss"] = sum(means.pop(name) for name in list(means) if name.startswith(LOSS_PART))
+        means.setdefault("loss", sum(means.pop(name) for name in list(means) if name.startswith(LOSS_PART)))
         output.metrics.update({f"{prefix}_{name}": value for name, value in means.items()})
         return output._replace(num_samples=round(totals["logps/chosen"][1]))
 
@@ -129,8 +134,17 @@ class PassLoops(DPOTrainer):
         if self.current_pass is None:
             return None, None, None
         result = super().prediction_step(model, self.current_pass.batch or inputs, prediction_loss_only, ignore_keys)
+        if not self.planners["eval"].reads_pairs and result[0] is not None:  # a subclass may have added to the loss
+            count = sum(map(len, self.current_pass.groups))
+            self.tallies["eval"].add({"loss": (result[0] * count if count else torch.zeros_like(result[0]), count)})
         # Trainer would gather the loss at each step. The tally has it already, exactly.
         return (None, None, None) if prediction_loss_only else result
+
+    def _gather_real_rows(self, values: Tensor) -> Tensor:
+        """For `compute_metrics`. accelerate takes each row for a sample, so it cuts real rows off the last batch."""
+        count = sum(map(len, self.current_pass.groups)) if self.current_pass else 0
+        is_loss = values.shape == (self.args.eval_batch_size,)  # the only thing with one entry a pair
+        return gather_uneven(values[:count] if is_loss else values.unflatten(0, (2, -1))[:, :count].flatten(0, 1))
 
     def _get_dataloader(
         self, dataset: Any, description: str, batch_size: int, sampler_fn: Any = None, **kw: Any

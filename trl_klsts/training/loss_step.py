@@ -34,6 +34,8 @@ class LossStep(PassLoops):
         work = self.current_pass or Pass([range(pair_count(inputs))])
         pairs = work.pairs or read_pairs(inputs)
         rows, batch = rows_of(pairs) if pairs else None, model_inputs(inputs)
+        # First, as the policy's pass holds its activations, and under FSDP its gathered weights, until backward.
+        ref_logps = self.reference.log_probs(batch, rows, in_loop=in_loop) if self.reference else None
         scores = self.scorer.score(
             model,
             batch,
@@ -41,7 +43,6 @@ class LossStep(PassLoops):
             with_prompts=any(objective.nll_covers_prompt for objective in plan.objectives),
             **{"output_router_logits": True} if self.aux_loss_enabled else {},
         )
-        ref_logps = self.reference.log_probs(batch, rows, in_loop=in_loop) if self.reference else None
 
         groups = work.groups
         if mode == "eval" and in_loop and any(term.couples_pairs for term in plan.terms):
@@ -56,8 +57,9 @@ class LossStep(PassLoops):
                 result = batch_loss(self, plan, selected := scored.select(group))
                 if self.aux_loss_enabled:
                     assert scores.aux_loss is not None
-                    result.metrics["aux_loss"] = (scores.aux_loss * len(group), len(group))
-                    result.parts["aux"] = (self.router_aux_loss_coef * scores.aux_loss * len(group), len(group))
+                    aux_loss = scores.aux_loss.to(loss.device) * len(group)  # a `device_map` may leave it elsewhere
+                    result.metrics["aux_loss"] = (aux_loss, len(group))
+                    result.parts["aux"] = (self.router_aux_loss_coef * aux_loss, len(group))
                 loss = loss + scale * len(group) * result.loss
                 parts = {LOSS_PART + name: part for name, part in result.parts.items() if mode == "eval"}
                 self.tallies[mode].add(result.metrics | parts)

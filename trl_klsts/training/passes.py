@@ -6,11 +6,12 @@ from itertools import accumulate, islice, pairwise
 from typing import Any
 
 from accelerate import Accelerator
-from accelerate.utils import gather_object
+from accelerate.utils import gather_object, send_to_device
 
 from ..scoring.rows import FILLER
 from .balance import Unit, share_out
 from .batches import Pair, collate, pair_count, read_pairs
+from .ranks import gather_or_fail
 
 # A packed pass has more scored tokens than a padded one of its size, so it is kept somewhat smaller.
 _SHARE_OF_PADDED_SIZE = 0.8
@@ -73,7 +74,7 @@ class Planner:
         slots = max(map(len, by_rank))
         totals = sum(summary.count for summary in everyone), sum(summary.tokens for summary in everyone)
         self.budget = max(self.budget, *(summary.padded_tokens for summary in everyone))
-        filler = collate(_FILLER_PAIRS, self.pad_token_id)
+        filler, idle = self._filler(batches, by_rank)
         batches += [filler] * (slots - len(batches))
 
         if self.regroup and all(summary.pairs is not None for summary in everyone):
@@ -85,25 +86,37 @@ class Planner:
                 passes = [self._merged(held, keep_batches_whole) for held in own]
                 return Window(batches, [*[None] * (slots - len(passes)), *passes], *totals)
         kept = [Pass([range(summary.count)] if summary.count else [], summary.pairs) for summary in mine]
-        return Window(batches, [*kept, *[Pass([], _FILLER_PAIRS)] * (slots - len(mine))], *totals)
+        return Window(batches, [*kept, *[idle] * (slots - len(mine))], *totals)
 
     def _read(self, iterator: Iterator[Any], size: int) -> tuple[list[Any], list[list[_Summary]]]:
-        batches, summaries = [], []
-        try:
+        batches = []
+
+        def read() -> list[_Summary]:
+            summaries = []
             for batch in islice(iterator, size):
                 batches.append(batch)
                 pairs = read_pairs(batch) if self.reads_pairs else None
                 count = self._real_pairs(batch)
                 tokens = int(batch["attention_mask"].unflatten(0, (2, -1))[:, :count].sum())
                 summaries.append(_Summary(count, tokens, batch["input_ids"].numel(), pairs))
-        except Exception as error:
-            gather_object([f"{type(error).__name__}: {error}"])  # or the other ranks would wait for ever
-            raise
-        by_rank = gather_object([summaries])
-        for rank, received in enumerate(by_rank):
-            if isinstance(received, str):
-                raise RuntimeError(f"Rank {rank} could not read its data. {received}")
-        return batches, by_rank
+            return summaries
+
+        return batches, gather_or_fail(read, "read its data")
+
+    def _filler(self, batches: list[Any], by_rank: list[list[_Summary]]) -> tuple[Any, Pass]:
+        """A batch for the ranks whose data has run out, and the pass that gives it no weight."""
+        counts = [len(summaries) for summaries in by_rank]
+        if min(counts) == max(counts) or all(summary.pairs for summaries in by_rank for summary in summaries):
+            return self._collate(_FILLER_PAIRS), Pass([], _FILLER_PAIRS)
+        # Images and a collator's own keys decide which layers run, so only a real batch makes the same calls.
+        lends = self.accelerator.process_index == counts.index(max(counts))
+        (borrowed,) = gather_object([send_to_device(batches[0], "cpu")] if lends else [])
+        return send_to_device(borrowed, self.accelerator.device), Pass([])
+
+    def _collate(self, pairs: list[Pair]) -> dict[str, Any]:
+        # Trainer's own copy to the device would wait for the pass before.
+        device = self.accelerator.device
+        return send_to_device(collate(pairs, self.pad_token_id), device, non_blocking=device.type == "cuda")
 
     def _real_pairs(self, batch: Mapping[str, Any]) -> int:
         """accelerate fills up the ranks' last batches with pairs from the start, which must not count twice."""
@@ -117,7 +130,7 @@ class Planner:
         ends = accumulate(map(len, units)) if keep_batches_whole or not pairs else [len(pairs)]
         groups = [range(start, stop) for start, stop in pairwise([0, *ends])]
         pairs = pairs or _FILLER_PAIRS
-        return Pass(groups, pairs, collate(pairs, self.pad_token_id))
+        return Pass(groups, pairs, self._collate(pairs))
 
 
 def has_only_data_parallel_ranks(accelerator: Accelerator) -> bool:

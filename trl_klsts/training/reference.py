@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.utils import gather_object, is_peft_model
-from torch import Tensor, nn
+from torch import Tensor
 from trl import SyncRefModelCallback
-from trl.trainer.utils import global_then_local_main_first, use_adapter
+from trl.trainer.utils import use_adapter
 
 from ..notices import notice
 from ..scoring.fingerprint import fingerprint, weights_digest, weights_of
@@ -18,7 +18,8 @@ from ..scoring.rows import FILLER, Row, spread, to_device
 from ..scoring.scorer import Scorer
 from ..scoring.store import ScoreStore, cache_folder, key_of
 from ..scoring.support import depends_on_batch_length, has_dropout
-from .reference_model import is_sharded
+from .ranks import in_turn
+from .reference_model import reshard, splits_weights
 
 _SAVE_EVERY_SECONDS = 30
 # Hashing weights takes about as long as a GPU needs to score this many pairs, whatever the model's size.
@@ -60,7 +61,7 @@ class Reference:
 
     def between_steps(self) -> None:
         self.save(if_due=True)
-        if self._sample is not None and not self._sample[1].equal(_first_values(self._sample[0])):
+        if self._sample is not None and self._any_rank(not self._sample[1].equal(_first_values(self._sample[0]))):
             notice("The reference's weights changed during the run, so its scores are no longer cached.")
             self._moves, self._sample = True, None
 
@@ -87,7 +88,7 @@ class Reference:
 
     def score_ahead(self, rows: Sequence[Row]) -> None:
         """Score this rank's `rows` and give the results to every rank, as they may share no disk."""
-        store = self._open()
+        store, rows = self._open(), [row for row in rows if row is not FILLER]
         found = [scores.cpu().numpy() if isinstance(scores, Tensor) else scores for scores in self._scores(rows, True)]
         self._on_device.clear()
         for key, scores in gather_object(list(zip(map(key_of, rows), found, strict=True))):
@@ -110,9 +111,7 @@ class Reference:
 
     def save_on_all_ranks(self) -> None:
         """Save in turn, so that ranks with a common disk write nothing twice, and then read each other's files."""
-        with global_then_local_main_first():
-            self.save()
-        self.trainer.accelerator.wait_for_everyone()
+        in_turn(self.save, "save the reference's scores")
         if self._store is not None:
             self._store.refresh()
 
@@ -148,10 +147,11 @@ class Reference:
             found |= new
         return [np.zeros(1, np.float32) if found[key] is None else found[key] for key in keys]
 
-    def _any_rank(self, needs_model: bool) -> bool:
-        if not is_sharded(self.trainer.args):
-            return needs_model
-        return bool(self.trainer.accelerator.reduce(torch.tensor(float(needs_model), device=self.device), "sum"))
+    def _any_rank(self, answer: bool) -> bool:
+        """Ranks that hold whole models each decide alone."""
+        if not splits_weights(self.trainer):
+            return answer
+        return bool(self.trainer.accelerator.reduce(torch.tensor(float(answer), device=self.device), "sum"))
 
     @contextmanager
     def _as_reference(self) -> Iterator[Any]:
@@ -164,6 +164,8 @@ class Reference:
             if call.training and self._noisy:
                 stack.callback(call.train)
                 call.eval()
+            if self._moves and self.trainer.is_fsdp_enabled:
+                stack.callback(reshard, self.model)  # or a callback would find whole weights beside the policy's parts
             yield call
 
     def _adapter(self) -> str | None:
@@ -177,21 +179,21 @@ class Reference:
             args = self.trainer.args
             name = self._fingerprint() if self._is_cacheable() else None
             self._store = ScoreStore(cache_folder(args.reference_cache_dir, name) if name else None)
-            if not (args.precompute_ref_log_probs or is_sharded(args)):
-                weights: list[Tensor] = [
-                    w for _, w in weights_of(self.model, self._switched_off()) if isinstance(w, nn.Parameter)
-                ]
-                weights = [w for w in weights if w.device == weights[0].device and not w.is_meta]
-                self._sample = (weights, _first_values(weights)) if weights else None
+            if not args.precompute_ref_log_probs:
+                reshard(self.model)
+                weights = [w for _, w in weights_of(self.model, self._switched_off(), parameters_only=True)]
+                weights = [w for w in weights if w.device == weights[0].device and w.numel() and not w.is_meta]
+                self._sample = (weights, _first_values(weights))
         return self._store
 
     def _fingerprint(self) -> str | None:
         """None where the weights cannot be hashed, or where that would cost more than the cache could save."""
         switched_off = self._switched_off()
+        reshard(self.model)
         size = sum(weight.nbytes for _, weight in weights_of(self.model, switched_off))
         pays = self.device.type == "cpu" or self._pairs_expected > _PAIRS_THAT_PAY_FOR_HASHING
         digests = [weights_digest(self.model, switched_off) if pays or size < _BYTES_HASHED_IN_A_MOMENT else None]
-        if is_sharded(self.trainer.args):
+        if splits_weights(self.trainer):
             digests = gather_object(digests)
         if None in digests:
             return None
@@ -211,4 +213,5 @@ class Reference:
 
 def _first_values(weights: list[Tensor]) -> Tensor:
     """Enough to notice a callback that merges or averages weights, for a small part of the cost of a hash."""
-    return torch.cat([weight.data[(0,) * (weight.ndim - 1)].reshape(-1)[:8] for weight in weights]).nan_to_num()
+    firsts = [weight.data[(0,) * (weight.ndim - 1)].reshape(-1)[:8] for weight in weights]
+    return torch.cat(firsts).nan_to_num() if firsts else torch.empty(0)

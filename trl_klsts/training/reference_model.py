@@ -4,9 +4,10 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from accelerate.utils import DistributedType
+from accelerate.utils import DistributedType, parse_flag_from_env
 from peft import PeftModel
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from trl.trainer.utils import create_model_from_path
 
 from ..scoring.support import language_model_of
@@ -37,12 +38,27 @@ def choose_reference(model: Any, ref_model: Any, args: Any, peft_config: Any, sc
 
 
 def is_sharded(args: Any) -> bool:
-    """Whether an engine takes over the weights, after which a forward pass may be a collective call."""
+    """Whether an engine takes over the weights, so that the policy cannot run until that has prepared it."""
     return (
         bool(args.fsdp)
+        or parse_flag_from_env("ACCELERATE_USE_FSDP")  # until the trainer is built, the only sign of a launcher's FSDP
         or args.distributed_state.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)
         or args.deepspeed_plugin is not None
     )
+
+
+def splits_weights(trainer: Any) -> bool:
+    """Whether each rank holds only a part of the weights, so that every forward pass is a collective call."""
+    return trainer.is_fsdp_enabled or (
+        trainer.is_deepspeed_enabled and trainer.accelerator.state.deepspeed_plugin.zero_stage == 3
+    )
+
+
+def reshard(model: nn.Module) -> None:
+    """FSDP2 keeps some weights gathered until a backward pass, which a reference never has."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
 
 
 def _adapter_holds_all_changes(model: Any, peft_config: Any) -> bool:
@@ -57,10 +73,17 @@ def _frozen_copy(policy: Any) -> Any:
     model = language_model_of(policy)
     if not any(hasattr(weight, "ds_tensor") for weight in model.parameters()):
         return copy.deepcopy(model).requires_grad_(False)
+    if model is not policy:
+        raise ValueError(
+            "This adapter trains weights of the base model, or is one of several, so switching it off does not give "
+            "the starting model back, and under ZeRO-3 that cannot be copied. Pass it, or its name, as `ref_model`."
+        )
     # ZeRO-3 has split the weights among the ranks. A new model is split the same way, and takes over each part.
     twin = type(model)._from_config(copy.deepcopy(model.config), dtype=model.dtype)
     for name, weight in twin.named_parameters():
         weight.ds_tensor.data.copy_(model.get_parameter(name).ds_tensor)
+    for name, buffer in twin.named_buffers():
+        buffer.copy_(model.get_buffer(name))
     return twin.requires_grad_(False)
 
 
