@@ -135,3 +135,11 @@ def test_full_tuning_with_precomputed_references_and_evaluation(recipe, tiny_mod
     assert run.scores["eval"].z == pytest.approx(z, abs=1e-4)
     logged = json.loads(Path(run.folder, "eval_results.json").read_text())
     assert logged["eval_rewards/accuracies"] == pytest.approx(run.figures["eval"]["accuracy"])
+
+
+def test_a_quantised_start_is_scored_as_the_reference_is(recipe):
+    pytest.importorskip("bitsandbytes")
+    (run,) = compare(recipe, ["sigmoid"], load_in_4bit=True)["sigmoid"].runs
+    scores = run.scores["eval"]
+    assert scores.rewards == pytest.approx(0.1 * (scores.logps - scores.start_logps), abs=1e-4)
+    assert abs(scores.rewards).max() > 1e-3

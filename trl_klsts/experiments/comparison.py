@@ -90,7 +90,7 @@ def _common_settings(arguments: Arguments) -> dict[str, Any]:
     if settings.get("resume_from_checkpoint"):
         raise ValueError("Remove `resume_from_checkpoint`: a comparison carries on in `output_dir` by itself.")
     outward = {key: settings.pop(key, None) for key in sorted(keys.OUTPUTS - {"output_dir"})}
-    if idle := [f"`{key}`" for key, value in outward.items() if value and value != ["none"]]:
+    if idle := [f"`{key}`" for key, value in outward.items() if value and value not in ("none", ["none"])]:
         notice(f"A comparison sends nothing to the Hub or a tracker, so these have no effect: {', '.join(idle)}.")
     return settings | {"report_to": ["none"]}
 

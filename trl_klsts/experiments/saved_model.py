@@ -43,6 +43,11 @@ class SavedModel:
         return self.adapter is not None and find_adapter_config_file(self.name, subfolder="ref") is not None
 
     @property
+    def trains_biases(self) -> bool:
+        """Switching such an adapter off does not give its base back."""
+        return getattr(self.adapter, "bias", "none") != "none"
+
+    @property
     def has_tokenizer(self) -> bool:
         return cached_file(self.name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False) is not None
 
@@ -90,7 +95,7 @@ class SavedModel:
         if self.adapter is None and _is_same(name, self.name) and not given.get("ref_model"):
             raise ValueError(f"{self.name} was saved over its own reference. Set `ref_model` to a copy of that.")
         is_base = self.adapter is not None and _is_same(name, self.adapter.base_model_name_or_path)
-        if is_base and not options and getattr(self.adapter, "bias", "none") == "none":
+        if is_base and not options and not self.trains_biases:
             return {}
         return {"ref_model": name, "ref_model_init_kwargs": {"revision": revision} | options}
 

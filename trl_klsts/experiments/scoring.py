@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 from datasets import Dataset
+from peft import LoraConfig
+from transformers import PreTrainedConfig
 
 from ..cli.loading import model_arguments
 from ..cli.recipe import Recipe
@@ -70,20 +72,34 @@ def _score(model: SavedModel | None, recipe: Recipe, datasets: Mapping[str, Data
     stand_in = next(iter(datasets.values()))
     if config.label_column:
         stand_in = stand_in.add_column(_STAND_IN_LABEL, ["chosen"] * len(stand_in))
-    trainer = PPPOTrainer(args=config, train_dataset=stand_in, **model_arguments(recipe, config))
+    arguments = model_arguments(recipe, config)
+    if _is_quantised_without_adapter(arguments, config.model_init_kwargs):
+        # Trainer refuses such a model. A new adapter adds exactly 0.
+        arguments["peft_config"] = LoraConfig(r=1, target_modules="all-linear", task_type="CAUSAL_LM")
+    trainer = PPPOTrainer(args=config, train_dataset=stand_in, **arguments)
     if model is not None and model.adapter is not None and trainer.ref_model is None:
         _restore_reference_adapter(trainer.model, model)
     found = {name: trainer.score_pairs(dataset) for name, dataset in datasets.items()}
-    scored = Scored({name: _as_arrays(scores) for name, scores in found.items()}, trainer.loss_plan, None)
+    options = {key: value for key, value in trainer.loss_plan.options.items() if key != "label_column"}
+    plan = replace(trainer.loss_plan, options=options)
+    scored = Scored({name: _as_arrays(scores) for name, scores in found.items()}, plan, None)
     try:
         _add_probabilities(scored.by_set, found)
     except ValueError as error:
         scored = replace(scored, no_probabilities=str(error))
-    recorded = model and model.record and model.record.reference
+    # Where biases were trained, the recorded reference was a copy that held the new adapter's weights too.
+    recorded = model and not model.trains_biases and model.record and model.record.reference
     if recorded and recorded.identity and trainer.reference is not None:
         identity = describe_reference(trainer.reference.model, trainer.model, config).identity
         scored = replace(scored, reference_differs=identity not in (None, recorded.identity))
     return scored
+
+
+def _is_quantised_without_adapter(arguments: dict[str, Any], loading: Any) -> bool:
+    if not isinstance(arguments["model"], str):
+        return False
+    saved = PreTrainedConfig.get_config_dict(arguments["model"], revision=loading["revision"])[0]
+    return any(source.get("quantization_config") for source in (arguments, loading, saved))
 
 
 def _restore_reference_adapter(policy: Any, model: SavedModel) -> None:
