@@ -40,7 +40,8 @@ def weights_of(
 
 def _own_part(tensor: Any) -> Tensor:
     if isinstance(tensor, DTensor):
-        return tensor.detach().to_local()
+        with torch.no_grad():
+            return tensor.to_local()
     if (part := getattr(tensor, "ds_tensor", None)) is None:
         return tensor
     if getattr(part, "final_location", None) == "nvme":

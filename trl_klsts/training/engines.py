@@ -16,6 +16,7 @@ class EngineHandover(DPOTrainer):
     DDP ranks then train without ever exchanging gradients, and ZeRO-3 fails. Under ZeRO-2 it refuses to evaluate.
     """
 
+    model: Any
     model_wrapped: Any
     _has_trained = False
     _evaluation_engine: Any = None
@@ -26,7 +27,7 @@ class EngineHandover(DPOTrainer):
             self._evaluation_engine = None
         has_engine = self.accelerator.distributed_type != DistributedType.NO
         if has_engine and not (self._has_trained or self.is_fsdp_enabled):
-            vars(self.model).pop("_is_accelerate_prepared", None)
+            self.model._is_accelerate_prepared = False
             self.model_wrapped = self.model
         self._has_trained = True
         return super().train(*args, **kwargs)

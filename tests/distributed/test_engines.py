@@ -1,0 +1,69 @@
+"""Every scenario on every engine, against one process. An engine's scenarios share a launch."""
+
+from functools import cache
+
+import pytest
+
+from tests.distributed.agreement import assert_agree
+from tests.distributed.launching import ENGINES, results_on_ranks
+from tests.distributed.scenarios import SCENARIOS
+
+_ON_EVERY_ENGINE = {
+    "stock_loss_from_disk",
+    "reference_free_with_tied_embeddings",
+    "registered_surrogate_with_pretrained_adapter",
+    "margins_and_very_uneven_lengths",
+    "loss_that_overflows_on_one_rank",
+}
+_ON_SHARDING_ENGINES = _ON_EVERY_ENGINE | {
+    "new_objective_with_lora",
+    "qlora",
+    "cache_of_a_reference_model",
+    "scoring_ahead",
+    "evaluation_before_training_with_lora",
+    "stream_of_uneven_shards",
+}
+_ON_SPLIT_WEIGHTS = _ON_SHARDING_ENGINES | {
+    "model_changed_in_memory",
+    "cache_notices_a_change_in_the_last_shard",
+    "reference_changed_by_a_callback",
+}
+# The other combinations are marked slow.
+QUICK = {
+    "ddp": set(SCENARIOS),
+    "fsdp2": _ON_SPLIT_WEIGHTS | {"moving_reference", "fsdp_from_the_config_with_its_own_checkpointing"},
+    "zero2": _ON_SHARDING_ENGINES,
+    "zero3": _ON_SPLIT_WEIGHTS,
+    "torchrun": _ON_EVERY_ENGINE | {"stream_of_one_shard", "metrics_of_the_logits"},
+}
+
+
+@pytest.fixture(scope="module")
+def launched(request, tmp_path_factory):
+    """For an engine, the results of all its selected scenarios, or the failure of their launch."""
+    selected = [item.callspec.params for item in request.session.items if item.module is request.module]
+
+    @cache
+    def results(engine):
+        names = [name for name in SCENARIOS if {"engine": engine, "name": name} in selected]
+        try:
+            return results_on_ranks(engine, 3 if engine == "torchrun" else 2, tmp_path_factory.mktemp(engine), names)
+        except AssertionError as failure:
+            return str(failure)
+
+    return results
+
+
+@pytest.mark.parametrize(
+    ("engine", "name"),
+    [
+        pytest.param(engine, name, marks=() if name in QUICK[engine] else pytest.mark.slow)
+        for engine in ENGINES
+        for name in SCENARIOS
+    ],
+)
+def test_each_rank_gives_what_one_process_gives(launched, alone, engine, name):
+    if isinstance(results := launched(engine), str):
+        pytest.fail(results, pytrace=False)
+    for found in results[name]:
+        assert_agree(found, alone(name))
