@@ -35,12 +35,14 @@ def stream_loader(
 
 
 class Relay:
-    """A data loader whose batches go through `relay`. Trainer reads its length and its data set."""
+    """A data loader whose batches go through `relay`. Trainer and callbacks read its length and attributes."""
 
     def __init__(self, loader: Any, relay: Callable[[Iterator[Any]], Iterator[Any]]) -> None:
         self.loader = loader
         self.relay = relay
-        self.dataset = getattr(loader, "dataset", None)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("loader"), name)
 
     def __iter__(self) -> Iterator[Any]:
         return self.relay(iter(self.loader))
