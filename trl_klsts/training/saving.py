@@ -3,6 +3,7 @@
 import os
 import weakref
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from accelerate.utils import broadcast_object_list, is_peft_model
@@ -52,7 +53,7 @@ class Saving(DPOTrainer):
         with replaced(self, args=_as_stock_config(self.args)):
             super()._push_from_checkpoint(checkpoint_folder)
 
-    def _write_record(self, folder: str | os.PathLike, progress: Progress | None = None) -> None:
+    def _write_record(self, folder: str | Path, progress: Progress | None = None) -> None:
         objective = self._describe_objective()
         write_record(folder, Record(objective.description, objective.settings, self.reference_record, progress))
 
