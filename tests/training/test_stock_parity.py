@@ -84,7 +84,9 @@ def test_pppo_at_its_defaults_is_sigmoid_under_each_option(tmp_path, options):
 
 
 def test_new_and_stock_losses_mix(tmp_path):
-    mix = {"loss_weights": [0.5, 2.0, 0.3], "use_weighting": True}
+    # Older releases of TRL weigh in place, which raises on `sft`.
+    weighs_sft = "per_sequence_loss *=" not in inspect.getsource(DPOTrainer._compute_loss)
+    mix = {"loss_weights": [0.5, 2.0, 0.3], "use_weighting": weighs_sft}
     ours = trained(tmp_path, loss_type=["phipo", "hinge", "sft"], **mix)
     assert_same_run(ours, trained(tmp_path, stock=True, loss_type=["sigmoid", "hinge", "sft"], **mix))
 
