@@ -28,7 +28,7 @@ def losses(command, folder, **settings):
     folder.mkdir(exist_ok=True)
     (folder / "recipe.yaml").write_text(yaml.safe_dump(SETTINGS | settings | {"output_dir": str(folder)}))
     command(["--config", str(folder / "recipe.yaml")])
-    (state,) = folder.glob("checkpoint-*/trainer_state.json")
+    state = max(folder.glob("**/trainer_state.json"), key=lambda path: path.stat().st_mtime)
     return [entry["loss"] for entry in json.loads(state.read_text())["log_history"] if "loss" in entry]
 
 
