@@ -7,6 +7,7 @@ import argparse
 import multiprocessing
 import os
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,9 @@ def run(name: str, workload: Workload, model: str, scratch: Path, options: argpa
         settings |= workload.settings | {"output_dir": str(scratch / "output")}
         if contender != "stock":
             settings["reference_cache_dir"] = str(scratch / name / cache)
-        with multiprocessing.get_context("forkserver").Pool(1) as pool:
-            return pool.apply(measure, [Job(contender, model, data, settings, workload.lora, workload.evaluate)])
+        job = Job(contender, model, data, settings, workload.lora, workload.evaluate)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
+            return process.submit(measure, job).result()
 
     stock = timed("stock")
     print(f"\n{name}: {len(data)} pairs, seed {options.seed}\n")
