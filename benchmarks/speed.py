@@ -51,10 +51,8 @@ def run(name: str, workload: Workload, model: str, scratch: Path, options: argpa
         report("TRL, no checkpointing", timed("stock", **NO_CHECKPOINTING))
         report("trl_klsts, no checkpointing, cold cache", timed("ours", "second", **NO_CHECKPOINTING))
     floor = timed("floor").step_seconds
-    print(
-        f"\nSteps with no reference to score: {latest.step_seconds:.1f} s, {latest.step_seconds / floor:.2f} times the floor of {floor:.1f} s.",
-        flush=True,
-    )
+    steps = latest.step_seconds
+    print(f"\nSteps with no reference to score: {steps:.1f} s, {steps / floor:.2f}x the floor of {floor:.1f} s.")
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ def private_process_state(tmp_path, monkeypatch):
     environment = dict(os.environ)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("trl_klsts.cli.launcher.default_config_file", str(tmp_path / "no-accelerate-config.yaml"))
+    monkeypatch.setattr("trl_klsts.recipes.launcher.default_config_file", str(tmp_path / "no-accelerate-config.yaml"))
     yield
     os.environ.clear()
     os.environ.update(environment)

@@ -12,8 +12,8 @@ from accelerate.commands.launch import launch_command_parser
 from torch.distributed.run import parse_args
 
 from tests.cli.outputs import history, losses
-from trl_klsts.cli import launcher
-from trl_klsts.cli.request import Request
+from trl_klsts.recipes import launcher
+from trl_klsts.recipes.request import Request
 
 
 def launcher_for(words, devices, monkeypatch):

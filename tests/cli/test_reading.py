@@ -6,11 +6,11 @@ import os
 import pytest
 from trl.scripts.dpo import make_parser
 
-from trl_klsts.cli.recipe import Recipe
-from trl_klsts.cli.request import Request
-from trl_klsts.cli.resolution import resolve
-from trl_klsts.cli.schema import hint_of
 from trl_klsts.dialects import KEYS
+from trl_klsts.recipes.recipe import Recipe
+from trl_klsts.recipes.request import Request
+from trl_klsts.recipes.resolution import resolve
+from trl_klsts.recipes.schema import hint_of
 
 
 def read(*words):

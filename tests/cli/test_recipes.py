@@ -60,7 +60,7 @@ def train(cli, monkeypatch):
         assert all(entry["grad_norm"] > 0 for entry in history() if "loss" in entry)
         return written, configs.pop()
 
-    monkeypatch.setattr("trl_klsts.cli.training_run.PPPOTrainer", make_trainer)
+    monkeypatch.setattr("trl_klsts.recipes.training_run.PPPOTrainer", make_trainer)
     return run
 
 

@@ -3,7 +3,7 @@
 import sys
 from contextlib import redirect_stdout
 
-from .request import Request
+from ..recipes.request import Request
 
 _SETTINGS_ONLY = ("--settings_only", "--settings-only")
 
@@ -15,11 +15,11 @@ def run(words: list[str]) -> int:
     # Standard output is a recipe that gets saved to a file, so nothing that a library prints may land in it.
     with redirect_stdout(sys.stderr):
         # Imported only now that the recipe's environment variables are set.
+        from ..recipes import launcher
+        from ..recipes.check_report import audit_data, settings_as_yaml
+        from ..recipes.recipe import Recipe
+        from ..recipes.resolution import resolve
         from ..training.loss_plan import plan_losses
-        from . import launcher
-        from .check_report import audit_data, settings_as_yaml
-        from .recipe import Recipe
-        from .resolution import resolve
 
         options = launcher.take_launcher_options(request)
         launcher.launch_arguments(options, use_cpu=True)

@@ -3,7 +3,7 @@
 import sys
 from contextlib import redirect_stdout
 
-from .request import Request
+from ..recipes.request import Request
 
 
 def run(words: list[str]) -> int:

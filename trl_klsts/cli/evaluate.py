@@ -4,7 +4,7 @@ import sys
 from contextlib import redirect_stdout
 from itertools import takewhile
 
-from .request import Request
+from ..recipes.request import Request
 
 
 def run(words: list[str]) -> int:

@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from ..notices import notice
-from .request import Request
+from ..recipes.request import Request
 
 
 def run(words: list[str]) -> int:
@@ -19,8 +19,8 @@ def run(words: list[str]) -> int:
     with redirect_stdout(sys.stderr):
         # Imported only now that the recipe's environment variables are set.
         from .. import theory
-        from . import launcher
-        from .resolution import resolve
+        from ..recipes import launcher
+        from ..recipes.resolution import resolve
 
         launcher.take_launcher_options(request)
         terms = _terms(resolve(request, launcher.launcher_keys()))

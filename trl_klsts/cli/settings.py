@@ -3,9 +3,9 @@
 import textwrap
 from dataclasses import MISSING
 
+from ..recipes.schema import FIELDS, hint_of
+from ..recipes.values import describe
 from ..spelling import did_you_mean
-from .schema import FIELDS, hint_of
-from .values import describe
 
 
 def run(words: list[str]) -> int:

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..notices import notice
-from .request import Request
+from ..recipes.request import Request
 
 
 def run(words: list[str]) -> int:
     request = Request.read(words)
     request.enter()
     # Imported only now that the recipe's environment variables are set.
-    from . import launcher
-    from .recipe import Recipe
-    from .resolution import resolve
+    from ..recipes import launcher
+    from ..recipes.recipe import Recipe
+    from ..recipes.resolution import resolve
 
     options = launcher.take_launcher_options(request)
     if not launcher.is_worker():
@@ -29,7 +29,7 @@ def run(words: list[str]) -> int:
     elif options and not launcher.is_own_worker():
         notice(f"A launcher has already started this process, so these have no effect: {', '.join(options)}.")
 
-    from .training_run import run_training
+    from ..recipes.training_run import run_training
 
     run_training(Recipe(resolve(request, launcher.launcher_keys())))
     return 0

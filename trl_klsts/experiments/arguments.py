@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Self
 
-from ..cli import launcher
-from ..cli.request import Request, Words
-from ..cli.resolution import resolve
-from ..cli.schema import FIELDS, hint_of
-from ..cli.values import convert
 from ..objectives.build import OBJECTIVE_FIELDS
+from ..recipes import launcher
+from ..recipes.request import Request, Words
+from ..recipes.resolution import resolve
+from ..recipes.schema import FIELDS, hint_of
+from ..recipes.values import convert
 from ..spelling import did_you_mean
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any] | None

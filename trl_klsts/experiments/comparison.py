@@ -6,8 +6,8 @@ from typing import Any
 
 from datasets import Dataset
 
-from ..cli.recipe import Recipe
 from ..notices import notice
+from ..recipes.recipe import Recipe
 from ..reports import UNTRAINED, Report, Result, Scores, save_report, untrained
 from ..spelling import require_known
 from . import keys

@@ -8,7 +8,7 @@ from typing import Any
 
 from datasets import Dataset
 
-from ..cli.recipe import Recipe
+from ..recipes.recipe import Recipe
 from ..reports import UNTRAINED, Labels, Report, Result, Run, Scores, save_report, untrained
 from ..spelling import require_known
 from . import keys

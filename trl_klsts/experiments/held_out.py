@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from ..cli.recipe import Recipe, evaluates
 from ..config import PPPOConfig
 from ..data import DataSettings
 from ..data.columns import IMAGE_COLUMNS
 from ..data.reader import SAMPLE_SIZE, RowReader, first_rows, plain
 from ..data.settings import as_dict
 from ..data.sources import Source
+from ..recipes.recipe import Recipe, evaluates
 from ..reports import Labels
 from ..spelling import require_known
 from .quiet import no_notices

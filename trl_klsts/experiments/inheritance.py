@@ -6,9 +6,9 @@ A SimPO recipe's `reference_free` would turn `sigmoid` into SimPO, and a DPO rec
 from collections.abc import Sequence
 from typing import Any
 
-from ..cli.recipe import Recipe
 from ..notices import notice
 from ..objectives.methods import METHODS
+from ..recipes.recipe import Recipe
 from . import keys
 from .entries import Variant, blaming, reads
 from .quiet import no_notices

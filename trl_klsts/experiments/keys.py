@@ -4,9 +4,9 @@ from dataclasses import fields
 
 from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments
 
-from ..cli.schema import ComparisonSettings
 from ..data import SourceSettings
 from ..objectives.build import OBJECTIVE_FIELDS, TRL_FIELDS
+from ..recipes.schema import ComparisonSettings
 from ..training.record_objective import DATA_FIELDS
 
 

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..cli.recipe import Recipe
+from ..recipes.recipe import Recipe
 from ..reports import Result
 from ..training.loss_plan import plan_losses
 from ..training.record_objective import describe_objective

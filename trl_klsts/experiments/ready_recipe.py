@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..cli.check_report import settings_as_yaml
-from ..cli.request import Request
 from ..notices import notice
 from ..objectives.build import OBJECTIVE_FIELDS
 from ..objectives.registry import name_of
+from ..recipes.check_report import settings_as_yaml
+from ..recipes.request import Request
 from ..reports.files import write_atomically
 from ..training.record_objective import as_plain_data
 

@@ -4,8 +4,8 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from ..cli.recipe import Recipe
-from ..cli.training_run import run_training
+from ..recipes.recipe import Recipe
+from ..recipes.training_run import run_training
 from ..reports import Run, Scores
 from ..training.checkpoint_defects import defect_of
 from ..training.checkpoint_folders import checkpoints_in

@@ -10,8 +10,8 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import PreTrainedConfig
 
-from ..cli.loading import model_arguments
-from ..cli.recipe import Recipe
+from ..recipes.loading import model_arguments
+from ..recipes.recipe import Recipe
 from ..reports import Scores
 from ..trainer import PPPOTrainer
 from ..training.loss_plan import LossPlan, plan_losses

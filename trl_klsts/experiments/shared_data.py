@@ -6,13 +6,13 @@ from typing import Any
 
 from datasets import Dataset, DatasetDict
 
-from ..cli.loading import load_tokenizer
-from ..cli.recipe import Recipe, evaluates
 from ..config import PPPOConfig
 from ..data import prepare_pairs, shared_prompts
 from ..data.columns import ID_COLUMNS
 from ..data.splits import DEFAULT_TEST_SHARE
 from ..notices import notice
+from ..recipes.loading import load_tokenizer
+from ..recipes.recipe import Recipe, evaluates
 from ..reports.intervals import LEAST_PROMPTS
 from ..training.batches import COLUMN_OF_SETTING
 from . import keys

@@ -58,10 +58,10 @@ def alpha(log_p: Tensor, a: float = 0.25) -> Tensor:
 
 def policy_link(spec: Spec, parameters: Mapping[str, Any] | None = None) -> Link:
     """G for a `policy_loss`. A binary proper loss gives its H, by the one-against-the-rest construction."""
-    if isinstance(spec, str) and spec.isidentifier():
-        require_known("policy_loss", spec, policy_formulas())
     if isinstance(spec, str) and spec in _DIRECT_LINKS.entries:
         return _DIRECT_LINKS.build("policy_loss", spec, parameters)
+    if isinstance(spec, str) and spec.isidentifier() and spec not in PROPER_LOSSES.entries:
+        require_known("policy_loss", spec, policy_formulas())
     loss = PROPER_LOSSES.build("policy_loss", spec, parameters)
     return Link(lambda log_p: loss.link_at_logit(logit_of_log(log_p)), str(loss))
 

@@ -44,7 +44,7 @@ def _tag(name: str, *content: str, **attributes: str) -> _Html:
 def as_html(report: Report) -> str:
     has_plots = find_spec("matplotlib") is not None
     if not has_plots:
-        notice("The report has no plots, which need matplotlib: pip install 'trl-klsts[plot]'.")
+        notice("The report has no plots, which need matplotlib: pip install matplotlib.")
     parts = [
         _tag("h1", "Held-out figures"),
         _tag("p", "Differences are from ", _tag("b", report.baseline), ". Brackets hold 95% intervals."),

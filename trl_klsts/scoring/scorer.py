@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .packing import prepare_for_packing, run_packed
-from .rows import FILLER, Row, pad_rows, spread
+from .rows import FILLER, Row, pad_rows, spread, to_device
 from .support import keep_4bit_layers_trainable, language_model_of
 
 
@@ -70,5 +70,5 @@ class Scorer:
     def completion_log_probs(self, call: Any, rows: Sequence[Row], device: torch.device) -> list[Tensor]:
         """Each row's completion tokens' log-probabilities."""
         batch = pad_rows(rows, self.pad_token_id, self.pad_to_multiple_of)
-        scores = self.score(call, {key: value.to(device) for key, value in batch.items()}, rows)
+        scores = self.score(call, {key: to_device(value.numpy(), device) for key, value in batch.items()}, rows)
         return [values[row.scored] for values, row in zip(scores.log_probs, rows, strict=True)]

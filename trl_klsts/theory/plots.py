@@ -21,7 +21,7 @@ def _new_figure(path: str | os.PathLike[str] | None) -> "Figure":
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise ImportError("Plots need matplotlib: pip install 'trl-klsts[plot]'.") from None
+        raise ImportError("Plots need matplotlib: pip install matplotlib.") from None
     figure = Figure(figsize=(10, 7.5), layout="constrained")
     if path is not None:
         if Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):

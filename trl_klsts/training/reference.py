@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import gather_object, is_peft_model
+from accelerate.utils import gather_object
+from peft import PeftModel
 from torch import Tensor
 from trl import SyncRefModelCallback
 from trl.trainer.utils import use_adapter
@@ -40,13 +41,13 @@ class Reference:
         self.scorer: Any = scorer
         self.device = trainer.accelerator.device
         self.is_policy = trainer.ref_model is None
-        self.only_ahead = self.is_policy and not is_peft_model(model)
+        self.only_ahead = self.is_policy and not isinstance(model, PeftModel)
         self._store: ScoreStore | None = None
         self._pairs_expected = 0.0
         self._on_device: dict[bytes, Tensor] = {}
         self._saved_at = time.monotonic()
         self._moves = False
-        # Noise is for the policy. Without any, the mode stays: bitsandbytes on a CPU repacks weights in eval mode.
+        # Noise is for the policy. Without any, the mode stays, as switching it walks every module.
         self._noisy = has_dropout(model) or bool(trainer.args.neftune_noise_alpha)
         self._sample: tuple[list[Tensor], Tensor] | None = None
 
@@ -159,7 +160,7 @@ class Reference:
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             stack.enter_context(self.trainer.accelerator.autocast())
-            if is_peft_model(self.model):
+            if isinstance(self.model, PeftModel):
                 stack.enter_context(use_adapter(self.model, self._adapter()))
             if call.training and self._noisy:
                 stack.callback(call.train)
@@ -200,7 +201,7 @@ class Reference:
         # Scores of a fixed row reveal what weights and settings cannot: hooks, patched code, an adapter's scale.
         with self._as_reference() as call:
             probe = self.scorer.completion_log_probs(call, [_PROBE], self.device)[0].bfloat16().tolist()
-        adapter = self.model.peft_config.get("ref") if is_peft_model(self.model) else None
+        adapter = self.model.peft_config.get("ref") if isinstance(self.model, PeftModel) else None
         return fingerprint(
             self.model,
             self.device,
