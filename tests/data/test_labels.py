@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from tests.data.helpers import pair, prepare, write_jsonl
-from trl_klsts.data import load_pairs
+from tests.data.helpers import Settings, as_dataset, pair, prepare, write_jsonl
+from trl_klsts.data import load_pairs, prepare_pairs
 
 WIN, LOSE, TIE = [1, 0, 0], [0, 1, 0], [0, 0, 1]
 CODES = {1: "chosen", 2: "rejected", 0: "tie"}
@@ -61,6 +61,31 @@ def test_other_codings():
 def test_a_label_is_never_guessed(labels, fields, message):
     with pytest.raises(ValueError, match=rf"row 1 .*column 'vote'.*{message}"):
         shares(labels, **fields)
+
+
+@pytest.mark.parametrize("labels", [[0.0, 1.0], ["0.0", "1.0"]])
+def test_zeros_and_ones_alone_may_be_codes(labels):
+    with pytest.raises(ValueError, match=r"'vote' are 0.0 and 1.0.*`label_mapping`"):
+        shares(labels)
+    assert shares(labels, label_mapping={0: "chosen", 1: "rejected"}) == [WIN, LOSE]
+
+
+def test_certain_outcomes_beside_probabilities_elsewhere(tokenizer, caplog):
+    rows = as_dataset([pair(vote=label) for label in [0.0, 1.0] * 500 + [0.25]])
+    assert prepare(rows, label_column="vote")[0][-1]["label_shares"] == [0.25, 0.75, 0]
+    held_out, _ = prepare_pairs(rows.take(2), tokenizer, Settings(label_column="vote"), "eval")
+    assert list(held_out["label_shares"]) == [LOSE, WIN]
+    assert "could be codes" not in caplog.text
+    prepare(rows.to_iterable_dataset(), label_column="vote")
+    assert "could be codes" in caplog.text
+
+
+def test_skipping_missing_votes_leaves_numbers_their_meaning():
+    skip = {None: "skip"}
+    assert shares([[2, 1, 1]], label_mapping=skip) == [[0.5, 0.25, 0.25]]
+    rows = [pair(ann=0.5, bob=1.0), pair(ann=None, bob=0.25)]
+    prepared, _ = prepare(rows, label_column=["ann", "bob"], label_mapping=skip)
+    assert list(prepared["label_shares"]) == [[0.75, 0.25, 0], [0.25, 0.75, 0]]
 
 
 def test_one_column_for_each_annotator():

@@ -1,9 +1,12 @@
+import json
+
 import pytest
 from datasets import Dataset
 
 from tests.data.helpers import ID_COLUMNS, assistant, ids, pair, prepare, system, texts, user
 from tests.data.tokenizer_kinds import trained_tokenizer
 from tests.tiny import tiny_pairs
+from trl_klsts.data import load_pairs
 
 ASKED = "<s>user\nQ?</s><s>assistant\n"
 INSTRUCTED = "<s>system\nBe brief.</s>" + ASKED
@@ -108,6 +111,71 @@ def test_a_prompt_under_an_unknown_name_is_not_left_out():
     with pytest.raises(ValueError, match=r"no column 'prompt'.*`dataset_columns`.*'query'"):
         prepare(rows)
     assert texts(rows, dataset_columns={"prompt": None}) == [("The", " cat</s>", " dog</s>")]
+
+
+def sums(opening, **others):
+    """Twenty pairs whose answers start with `opening`, beside columns made from the templates in `others`."""
+    return [
+        {"chosen": f"{opening}{2 * n}.", "rejected": f"{opening}{2 * n + 1}."}
+        | {column: text.format(n) for column, text in others.items()}
+        for n in range(20)
+    ]
+
+
+def test_a_stock_opening_is_not_taken_for_the_prompt():
+    rows = sums("The answer is ", query="Double {}.")
+    with pytest.raises(ValueError, match=r"`dataset_columns`.*'query'.*`prompt: null`"):
+        prepare(rows)
+    assert texts(rows, dataset_columns={"prompt": "query"})[0][:2] == ("Double 0.", "The answer is 0.</s>")
+    assert texts(rows, dataset_columns={"prompt": None})[0][0] == "The answer is"
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        sums("Name a number: ", id="row-{}", source="a survey"),
+        sums("Which number? ", reason="It is nearer to {}."),
+        sums("\n\nHuman: Count.\n\nAssistant: ", reason="It is nearer to {}."),
+    ],
+)
+def test_many_pairs_on_one_implicit_prompt_are_read(rows):
+    assert texts(rows) == texts(rows, dataset_columns={"prompt": None})
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        pair([Q], [A], [B]),
+        {"chosen": [Q, A], "rejected": [Q, B]},
+        {
+            "conversations": [sharegpt("human", "Q?")],
+            "chosen": sharegpt("gpt", "yes"),
+            "rejected": sharegpt("gpt", "no"),
+        },
+    ],
+)
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_messages_written_as_json_text(tmp_path, row, kind):
+    path = tmp_path / f"pairs.{kind}"
+    getattr(Dataset.from_list([{column: json.dumps(cell) for column, cell in row.items()}]), f"to_{kind}")(path)
+    assert texts(load_pairs(path)) == [(ASKED, "yes</s>", "no</s>")]
+
+
+@pytest.mark.parametrize("answer", ['[{"value": 3}]', '{"from": "Rome", "value": "3"}', '{"role": "user"}', "[]", "{"])
+def test_other_json_stays_text(tmp_path, answer):
+    Dataset.from_list([pair(chosen=answer)]).to_csv(tmp_path / "pairs.csv")
+    assert texts(load_pairs(tmp_path / "pairs.csv")) == [("Q?", f"{answer}</s>", " b</s>")]
+
+
+def test_a_message_in_one_row_of_text_stays_text():
+    assert texts([pair(), pair(), pair(chosen=json.dumps(A))])[2][1] == f"{json.dumps(A)}</s>"
+
+
+@pytest.mark.parametrize(
+    "row", [pair(), {"chosen": [Q, A], "rejected": [Q, B]}, {"chosen": "Which? a", "rejected": "Which? b"}]
+)
+def test_an_unread_system_column_is_mentioned(row):
+    assert "'system' is not read" in str(prepare([row | {"system": "Be brief."}])[1])
 
 
 def test_answers_that_differ_from_their_first_character_keep_it():

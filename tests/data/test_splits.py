@@ -82,6 +82,30 @@ def test_a_file_with_and_without_evaluation(file, caplog):
     assert "5% of its pairs are held out" in caplog.text
 
 
+def test_slices_of_a_file(file):
+    whole = load(dataset_name=file, need_eval=False)[0].to_list()
+    train, test = load(dataset_name=file, dataset_train_split="train[:80%]", dataset_test_split="train[80%:]")
+    assert (train.to_list(), test.to_list()) == (whole[:80], whole[80:])
+    assert list(map(len, load(dataset_name=file, dataset_test_split="test[:50]"))) == [95, 5]
+    assert len(load(dataset_name=file, dataset_train_split="train[:10]+train[90:]", need_eval=False)[0]) == 20
+    with pytest.raises(ValueError, match="would repeat its rows"):
+        load(dataset_name=file, dataset_train_split="train+test")
+
+
+def test_files_that_a_folder_leaves_unread_are_named(tmp_path, caplog):
+    for name in ("train.jsonl", "test.jsonl", "more.jsonl", ".backup/old.jsonl"):
+        write_jsonl(tmp_path / "data" / name, [pair(name)])
+    assert list(map(prompts, load(dataset_name=str(tmp_path / "data")))) == [["train.jsonl"], ["test.jsonl"]]
+    assert "are not read: 'more.jsonl'. " in caplog.text
+
+
+@pytest.mark.parametrize(("end", "is_guessed"), [("\n", True), ("\n\nAssistant:", False)])
+def test_splitting_prompts_with_no_marked_end_is_mentioned(end, is_guessed, caplog):
+    rows = [{side: f"Q{index}?{end} Sure:\n{side}" for side in ("chosen", "rejected")} for index in range(4)]
+    split_by_prompt(Dataset.from_list(rows), 0.5)
+    assert ("both sides of the split" in caplog.text) == is_guessed
+
+
 def test_a_bad_label_is_found_at_its_row_in_the_file(tmp_path):
     rows = [pair(f"Q{index}", vote="tie" if index != 17 else "?") for index in range(20)]
     path = str(write_jsonl(tmp_path / "votes.jsonl", rows))

@@ -10,6 +10,7 @@ from typing import Any
 
 from .cells import Row
 from .columns import folded
+from .messages import are_messages
 from .text_files import open_text
 
 MAX_CELL_CHARACTERS = 50_000_000
@@ -79,6 +80,7 @@ def _records(reader: Any, path: Path, lines_above: int) -> Iterator[tuple[int, l
 
 def _messages(cell: str, place: str) -> Any:
     try:
-        return json.loads(cell)
+        value = json.loads(cell)
     except json.JSONDecodeError:
         raise ValueError(f"{place} holds messages that are not valid JSON. Save such rows as JSON Lines.") from None
+    return value if are_messages(value) else cell

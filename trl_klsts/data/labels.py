@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,6 +95,18 @@ class Labels:
         outcomes = tuple(codes[name] for name in names) if len(names) > 1 and set(names) <= set(codes) else ()
         return cls(tuple(columns), codes, tuple(fractional), outcomes)
 
+    @property
+    def has_own_codes(self) -> bool:
+        """Saying what a missing vote means leaves numbers their usual meaning."""
+        return any(code != _code(None) for code in self.codes)
+
+    def coded_column(self, cells_of: Callable[[str], Iterable[Any]]) -> str | None:
+        """A column that would be read as probabilities, though it has none strictly between 0 and 1."""
+        for column in () if self.has_own_codes else self.probability_columns:
+            if not any(isinstance(value, float) and 0 < value < 1 for value in map(_decoded, cells_of(column))):
+                return column
+        return None
+
     def shares(self, row: Row) -> Shares:
         if self.outcomes:
             counts = [read_number(row, column, least=0) for column in self.columns]
@@ -110,7 +122,7 @@ class Labels:
         value = _decoded(cell)
         if self.codes and (code := _code(value)) in self.codes:
             return self.codes[code]
-        if isinstance(value, list) and (self.codes or not all(isinstance(item, int | float) for item in value)):
+        if isinstance(value, list) and (self.has_own_codes or not all(isinstance(item, int | float) for item in value)):
             return _mean(self._vote(item, column) for item in value) or NO_VOTE
         if value is None:
             raise CellError(column, "the label is null. For a missing vote, put `null: skip` in `label_mapping`.")
@@ -125,8 +137,8 @@ class Labels:
 
     def _is_a_code(self, number: float, column: str) -> bool:
         if isinstance(number, int):
-            return isinstance(number, bool) or bool(self.codes) or column not in self.probability_columns
-        return number.is_integer() and bool(self.codes)
+            return isinstance(number, bool) or self.has_own_codes or column not in self.probability_columns
+        return number.is_integer() and self.has_own_codes
 
 
 def read_number(row: Row, column: str, least: float = -math.inf) -> float:

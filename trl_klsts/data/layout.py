@@ -1,18 +1,24 @@
 """Which columns of a data set hold the parts of a pair, decided once from its first rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import Any
 
 from .cells import Row
 from .columns import ID_COLUMNS, IMAGE_COLUMNS, PROMPT_ALIASES, find_column, listed, named_columns, require_column
+from .messages import decoded_messages
+from .pair import HH_ANSWER_MARK
 
 # Pairs that were read before data sets of different shapes were joined.
 MIXED_COLUMN = "mixed_pair"
 OLDER_ID_COLUMNS = ("prompt_input_ids", "chosen_input_ids", "rejected_input_ids")
 # Two answers often open with the same short word, such as "The". That is no prompt.
 _LONGEST_CHANCE_PREFIX = 4
+# Nor is a stock opening, such as "The answer is": one of a few short phrases, each shared by many questions.
+_LONGEST_STOCK_OPENING = 80
+_MOST_STOCK_OPENINGS = 10
+_QUESTIONS_PER_STOCK_OPENING = 10
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,8 @@ class Layout:
     prompt_is_user_turn: bool = False
     answers_repeat_prompt: bool = False
     has_images: bool = False
+    # Text columns that hold messages as JSON.
+    json_columns: tuple[str, ...] = ()
 
     @property
     def columns(self) -> list[str]:
@@ -38,6 +46,23 @@ def columns_of(sample: list[Row]) -> list[str]:
 
 
 def find_layout(sample: list[Row], dataset_columns: dict[str, Any], source: str) -> Layout:
+    encoded = [column for column in columns_of(sample) if _holds_json_messages(sample, column)]
+    layout = _find_parts([with_decoded_messages(row, encoded) for row in sample], dataset_columns, source)
+    return replace(layout, json_columns=tuple(column for column in encoded if column in layout.columns))
+
+
+def with_decoded_messages(row: Row, columns: Iterable[str]) -> Row:
+    return row | {column: decoded_messages(row.get(column)) for column in columns}
+
+
+def _holds_json_messages(sample: list[Row], column: str) -> bool:
+    # One row cannot tell: a text answer may really be a message written as JSON.
+    return any(isinstance(row.get(column), str) for row in sample) and _most(
+        sample, lambda row: isinstance(decoded_messages(row.get(column)), list | dict)
+    )
+
+
+def _find_parts(sample: list[Row], dataset_columns: dict[str, Any], source: str) -> Layout:
     columns = columns_of(sample)
     if MIXED_COLUMN in columns:
         return Layout((), MIXED_COLUMN, MIXED_COLUMN)
@@ -87,12 +112,39 @@ def _with_unnamed_prompt(layout: Layout, sample: list[Row], columns: list[str], 
         return shared is not None and len(shared) <= _LONGEST_CHANCE_PREFIX
 
     text_columns = [column for column in others if isinstance(sample[0].get(column), str)]
-    if text_columns and _most(sample, starts_apart):
+    if text_columns and (_most(sample, starts_apart) or _share_stock_openings(sample, layout, text_columns)):
         raise ValueError(
             f"There is no column 'prompt' in {source}, and its answers do not start with one. Name it in "
             f"`dataset_columns` (the other text columns are {listed(text_columns)}), or give `prompt: null` there."
         )
     return layout
+
+
+def _share_stock_openings(sample: list[Row], layout: Layout, text_columns: list[str]) -> bool:
+    """Whether the answers start with one of a few phrases, while an unread column varies as questions do."""
+
+    def may_be_a_prompt(row: Row) -> bool:
+        shared = _shared_text(row, layout)
+        if shared is None or len(shared) > _LONGEST_STOCK_OPENING:
+            return True
+        return any(mark in shared for mark in ("?", "？", HH_ANSWER_MARK))
+
+    def questions(column: str) -> set[str]:
+        # An id or a model's name is one word, and a copy of an answer is no question.
+        return {
+            text
+            for row in sample
+            if isinstance(text := row.get(column), str)
+            and (" " in text or not text.isascii())
+            and not any(text in str(row.get(answer)) for answer in (layout.chosen, layout.rejected))
+        }
+
+    if _most(sample, may_be_a_prompt):
+        return False
+    # The last word is left out, as two answers share a part of it by chance.
+    openings = {(_shared_text(row, layout) or "").rpartition(" ")[0] for row in sample if not may_be_a_prompt(row)}
+    most_questions = max(len(questions(column)) for column in text_columns)
+    return len(openings) <= min(_MOST_STOCK_OPENINGS, most_questions // _QUESTIONS_PER_STOCK_OPENING)
 
 
 def starts_with(whole: Any, start: Any) -> bool:

@@ -1,5 +1,6 @@
 """Chat messages, in TRL's `role`/`content` form or ShareGPT's `from`/`value`."""
 
+import json
 from typing import Any
 
 from .cells import CellError, as_text, is_null, shown
@@ -22,6 +23,32 @@ def read_messages(cell: list[Any] | dict[str, Any], column: str) -> Messages:
     if not cell:
         raise CellError(column, "the list of messages is empty.")
     return [_read_message(message, column) for message in (cell if isinstance(cell, list) else [cell])]
+
+
+def decoded_messages(cell: Any) -> Any:
+    """The message or messages that `cell` spells as JSON text. Any other cell comes back as it is."""
+    if not (isinstance(cell, str) and cell.lstrip().startswith(("[", "{"))):
+        return cell
+    try:
+        value = json.loads(cell)
+    except (ValueError, RecursionError):
+        return cell
+    return value if are_messages(value) else cell
+
+
+def are_messages(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and all(map(_speaker, value))
+    # Many objects have such keys, so one on its own must also name a speaker of a chat.
+    return _speaker(value) in _SHAREGPT_ROLES
+
+
+def _speaker(message: Any) -> str:
+    """Empty for anything without a message's keys."""
+    for who, what in (("role", "content"), ("role", "tool_calls"), ("from", "value")):
+        if isinstance(message, dict) and isinstance(message.get(who), str) and what in message:
+            return message[who].strip().casefold()
+    return ""
 
 
 def _read_message(message: Any, column: str) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from .messages import spoken
 
-_HH_ANSWER_MARK = "\n\nAssistant:"
+HH_ANSWER_MARK = "\n\nAssistant:"
 
 
 class Pair(NamedTuple):
@@ -27,6 +27,10 @@ class Pair(NamedTuple):
     @property
     def is_chat(self) -> bool:
         return not self.is_text and bool(self.prompt) and isinstance(self.prompt[0], dict)
+
+    @property
+    def prompt_end_is_guessed(self) -> bool:
+        return self.prompt_is_inferred and HH_ANSWER_MARK not in self.prompt
 
     def has_empty_answer(self) -> bool:
         if self.is_chat:
@@ -51,7 +55,7 @@ def _says_nothing(message: dict[str, Any]) -> bool:
 
 def _before_answers(common_start: str) -> str:
     """Leave out the opening words that two answers happen to share, which another pair on this prompt would not."""
-    if _HH_ANSWER_MARK in common_start:
-        return common_start.rpartition(_HH_ANSWER_MARK)[0]
+    if HH_ANSWER_MARK in common_start:
+        return common_start.rpartition(HH_ANSWER_MARK)[0]
     end = max(map(common_start.rfind, "\n?:？："))
     return common_start[: end + 1] if end > 0 else common_start

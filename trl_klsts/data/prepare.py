@@ -1,5 +1,6 @@
 """From a data set in any supported shape to the token columns that TRL trains on."""
 
+from collections.abc import Iterable
 from math import ceil
 from typing import Any
 
@@ -7,12 +8,13 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset, Features, IterableDataset
 
+from ..notices import notice
 from .audit import Audit
 from .batches import ADDED_TYPES, FACTS_COLUMN, BatchPreparer, unpack_facts
 from .cells import Row
 from .chat_template import set_chat_template
-from .columns import ID_COLUMNS, find_column
-from .layout import columns_of
+from .columns import ID_COLUMNS, find_column, listed
+from .layout import MIXED_COLUMN, columns_of
 from .reader import SAMPLE_SIZE, RowReader, Rows, first_rows, plain
 from .settings import PairSettings
 from .truncation import Limits
@@ -25,7 +27,7 @@ def prepare_pairs(dataset: Rows, processing_class: Any, settings: PairSettings, 
     """Add `prompt_ids`, `chosen_ids` and `rejected_ids`, and drop the pairs whose prompt fills `max_length`.
 
     `label_shares`, `pair_margin` and `pair_weight` are added where `settings` names their columns. The other columns
-    stay as they are. `name` stands for the data set in the audit and in errors.
+    stay as they are. `name` stands for the data set in the audit and in errors; the training set's is "train".
     """
     if not isinstance(dataset, Dataset | IterableDataset) or isinstance(dataset, dict):
         raise TypeError(f"{name} must be a `datasets.Dataset` or `IterableDataset`, not a {type(dataset).__name__}.")
@@ -49,6 +51,9 @@ def prepare_pairs(dataset: Rows, processing_class: Any, settings: PairSettings, 
         is_complete=not is_stream or len(sample) < SAMPLE_SIZE,
         notes=_notes(sample, reader, settings),
     )
+    # An evaluation set is a sample, which may hold only certain outcomes by chance.
+    if name == "train":
+        _question_coded_labels(dataset, sample, reader, audit.is_complete)
     if audit.is_complete:
         _require_something_to_learn(audit, settings)
     return prepared, audit
@@ -112,10 +117,27 @@ def _notes(sample: list[Row], reader: RowReader, settings: PairSettings) -> list
         notes.append("These rows hold no messages, so `chat_template` is only saved with the tokenizer.")
     if layout.has_images:
         notes.append("These counts leave the images out, and training drops no pair that has them.")
+    if layout.json_columns:
+        notes.append(f"The JSON text in {listed(layout.json_columns)} is read as messages.")
     system = find_column("system", columns_of(sample))
-    if system and layout.prompt and not layout.system and not layout.is_tokenised:
+    if system and system not in layout.columns and layout.chosen != MIXED_COLUMN and not layout.is_tokenised:
         notes.append(f"As in TRL, the column {system!r} is not read unless `dataset_columns` names it.")
     return notes
+
+
+def _question_coded_labels(dataset: Rows, sample: list[Row], reader: RowReader, is_complete: bool) -> None:
+    def cells_of(column: str) -> Iterable[Any]:
+        return dataset[column] if isinstance(dataset, Dataset) else (row.get(column) for row in sample)
+
+    if reader.labels is None or (column := reader.labels.coded_column(cells_of)) is None:
+        return
+    doubt = (
+        f"the only numbers in column {column!r} are 0.0 and 1.0, which could be codes for either answer. "
+        "Say in `label_mapping`, such as {1: chosen, 0: rejected}."
+    )
+    if is_complete:
+        raise ValueError(f"In {reader.name}, {doubt}")
+    notice(f"1.0 is read as a win for `chosen`. But in the first {len(sample):,} rows of {reader.name}, {doubt}")
 
 
 def _require_something_to_learn(audit: Audit, settings: PairSettings) -> None:
@@ -133,5 +155,5 @@ def _require_something_to_learn(audit: Audit, settings: PairSettings) -> None:
             ),
             "have a weight of 0": audit.kept - audit.identical - audit.identical_after_truncation,
         }
-        listed = " and ".join(f"{count:,} {cause}" for cause, count in causes.items() if count)
-        raise ValueError(f"No pair in {audit.name} can teach anything: of {audit.kept:,}, {listed}.")
+        found = " and ".join(f"{count:,} {cause}" for cause, count in causes.items() if count)
+        raise ValueError(f"No pair in {audit.name} can teach anything: of {audit.kept:,}, {found}.")

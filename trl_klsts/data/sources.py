@@ -8,15 +8,35 @@ from typing import Any
 
 from datasets import ReadInstruction, concatenate_datasets, load_dataset, load_dataset_builder, load_from_disk
 
+from ..notices import notice
 from ..spelling import did_you_mean
 from .columns import listed
 from .files import FORMATS, TEXT_FORMATS, load_files
 from .reader import Rows
 from .text_files import format_of
 
+_METADATA_FILES = ("config.json", "dataset_dict.json", "dataset_info.json", "dataset_infos.json", "state.json")
+_MOST_FILES_NAMED = 10
+
 
 def _holds_rows(path: Path) -> bool:
     return format_of(path) in FORMATS
+
+
+def _mention_unread_files(folder: Path, picked: list[str]) -> None:
+    read = {Path(name).resolve() for name in picked}
+    found = (file for file in folder.rglob("*") if _holds_rows(file) and file.is_file() and file.resolve() not in read)
+    unread = [
+        str(file)
+        for file in sorted(file.relative_to(folder) for file in found)
+        if file.name not in _METADATA_FILES and not any(part.startswith((".", "__")) for part in file.parts)
+    ]
+    if unread:
+        more = f" and {len(unread) - _MOST_FILES_NAMED:,} more" if len(unread) > _MOST_FILES_NAMED else ""
+        notice(
+            f"These files in {folder} are not read: {listed(unread[:_MOST_FILES_NAMED])}{more}. "
+            "To read them, give all files one format and put 'train' or 'test' in each name."
+        )
 
 
 @dataclass
@@ -57,6 +77,8 @@ class Source:
         if path.is_dir() or self.path in ("json", "csv"):
             files = load_dataset_builder(str(path), **location).config.data_files or {}
             names = [name for split in files.values() for name in split]
+            if path.is_dir() and not any(location.values()):
+                _mention_unread_files(path, names)
             if names and all(os.path.isfile(name) and format_of(Path(name)) in TEXT_FORMATS for name in names):
                 return {str(split): list(map(Path, names)) for split, names in files.items()}
         return dict(load_dataset(str(path) if path.is_dir() else self.path, **location, streaming=self.streaming))
@@ -64,6 +86,10 @@ class Source:
     def load(self, split: str) -> Rows:
         """The rows of `split`, which may slice and join as in "train[:10%]+test". A file is its only split."""
         parts = [part.strip().partition("[") for part in split.split("+")]
+        if self.is_file and len({name for name, _, _ in parts}) > 1:
+            raise ValueError(
+                f"The file {self.path} is a single split, so {split!r} would repeat its rows. Use 'train'."
+            )
         loaded = [self._sliced(name, bracket + rest) for name, bracket, rest in parts]
         return loaded[0] if len(loaded) == 1 else concatenate_datasets(loaded)
 

@@ -98,7 +98,13 @@ def _load_named(
         others = [split for split in recipe_splits if split_role(split) == role and split in source.splits]
         return others[0] if others and asked == role else asked
 
-    train = source.load(split_for("train", script_args.dataset_train_split))
+    train_split = split_for("train", script_args.dataset_train_split)
     test_split = split_for("test", script_args.dataset_test_split)
-    has_no_test = source.is_file or (len(source.splits) == 1 and test_split == "test" and "test" not in source.splits)
+    train = source.load(train_split)
+    if source.is_file:
+        # "test[:100]" was written for other data. Taken from the file, it would be rows that are trained on.
+        name, bracket, _ = test_split.partition("[")
+        has_no_test = not bracket or name not in ("train", train_split.partition("[")[0])
+    else:
+        has_no_test = len(source.splits) == 1 and test_split == "test" and "test" not in source.splits
     return train, source.load(test_split) if wants_test and not has_no_test else None

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from datasets import Dataset, IterableDataset
 
+from ..notices import notice
 from .reader import RowReader, Rows, batch_rows, first_rows, plain
 from .settings import DataSettings, RowSettings
 
@@ -26,7 +27,13 @@ def split_by_prompt(
     """
     test_size = checked_size(test_size)
     dataset = plain(dataset)
-    reader = RowReader.find(first_rows(dataset, name), settings or DataSettings(), name)
+    sample = first_rows(dataset, name)
+    reader = RowReader.find(sample, settings or DataSettings(), name)
+    if any(pair.prompt_end_is_guessed for pair in reader.read(sample, range(len(sample)))[0]):
+        notice(
+            f"Nothing marks where the prompts in {name} end. Where both answers open alike, pairs on one question "
+            "can land on both sides of the split, unseen by the audit. A `prompt` column makes the split exact."
+        )
     if isinstance(dataset, IterableDataset):
         return _split_stream(dataset, reader, test_size, seed)
     is_held_out = _held_out_rows(dataset, reader, test_size, seed)
