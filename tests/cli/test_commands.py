@@ -68,6 +68,8 @@ def test_settings_only_fills_in_the_methods_defaults(resolved):
         "hub_token: made-up",
         "push_to_hub_token: made-up",
         "env: {HF_TOKEN: made-up, WANDB_API_KEY: made-up}",
+        "env: {PGPASSWORD: made-up, GITHUB_PAT: made-up}",
+        "env: {A_URI: 'https://me:made-up@example.invalid', B_URI: 'https://example.invalid/?a=1&token=made-up'}",
         "model_init_kwargs: {token: made-up}",
         "hub_token: [made-up]",
         "hub_token: 'made-up",

@@ -149,5 +149,28 @@ def test_variables_are_set_as_written(resolved, recipe):
     assert [os.environ[f"KLSTS_{name}"] for name in "ABCD"] == ["010", "true", "$HOME", "1"]
 
 
+def test_variables_that_hold_no_secret_are_printed(resolved, recipe):
+    variables = {"KLSTS_PATH": "a", "KLSTS_TOKENIZERS": "b", "KLSTS_URI": "https://example.invalid/a@b?page=1"}
+    assert resolved(recipe(f"env: {variables}"))["env"] == variables
+
+
+@pytest.mark.parametrize("dtype", ["dtype", "torch_dtype"])
+def test_the_command_line_overrides_model_init_kwargs(recipe, dtype):
+    path = recipe(f"model_init_kwargs: {{{dtype}: bfloat16, attn_implementation: sdpa, revision: a, use_cache: false}}")
+    assert read(path, f"--{dtype}", "float32", "--attn_implementation", "eager", "--model_revision", "b") == {
+        "dtype": "float32",
+        "attn_implementation": "eager",
+        "model_revision": "b",
+        "model_init_kwargs": {"use_cache": False},
+    }
+    assert read(path, "--model_revision", "b")["model_init_kwargs"]["dtype"] == "bfloat16"
+
+
+def test_a_recipe_named_after_two_methods_is_questioned(cli, recipe):
+    result = cli("check", recipe("torch_dtype: null\noutput_dir: llama-orpo-dpo-mix-7k"), "--settings_only")
+    assert result.code == 0
+    assert "--loss_type orpo" in result.notices
+
+
 def test_every_old_key_has_a_type():
     assert all(hint_of(key) is not None for key in KEYS)

@@ -7,7 +7,7 @@ import yaml
 
 from ..config import PPPOConfig
 from ..data import describe_pairs, prepare_pairs, shared_prompts
-from ..dialects.redaction import is_secret
+from ..dialects.redaction import holds_secret
 from ..notices import notice
 from ..training.loss_plan import plan_losses
 from .loading import load_tokenizer
@@ -38,7 +38,7 @@ def _without_secrets(value: Any) -> Any:
         return [_without_secrets(item) for item in value]
     if not isinstance(value, dict):
         return value
-    secrets = [key for key, held in value.items() if isinstance(held, str) and is_secret(str(key))]
+    secrets = [key for key, held in value.items() if holds_secret(str(key), held)]
     for key in secrets:
         notice(f"`{key}` is left out of the printed settings, as it may be a secret.")
     return {key: _without_secrets(held) for key, held in value.items() if key not in secrets}

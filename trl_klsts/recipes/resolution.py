@@ -21,6 +21,13 @@ _DISPLACES = {
     "gradient_checkpointing": ("activation_checkpointing",),
     "gradient_checkpointing_kwargs": ("activation_checkpointing_kwargs",),
 }
+# Each entry of `model_init_kwargs` that is a setting too, with today's name of that setting and then its older one.
+_LOADING_SETTINGS = {
+    "dtype": ("dtype", "torch_dtype"),
+    "attn_implementation": ("attn_implementation", "use_flash_attention_2"),
+    "revision": ("model_revision",),
+    "trust_remote_code": ("trust_remote_code",),
+}
 _METHODS_WITHOUT_A_KEY = ("orpo", "cpo", "simpo")
 
 
@@ -42,6 +49,8 @@ def resolve(request: Request, launcher_keys: Collection[str]) -> dict[str, Any]:
         raise ValueError("\n".join(faults))
     if settings.get("datasets") and settings.pop("dataset_name", None):
         notice("`dataset_name` has no effect beside `datasets`, as in TRL.")
+    if settings.get("model_init_kwargs") and "model_init_kwargs" not in overrides:
+        settings["model_init_kwargs"] = _loading_not_overridden(settings, overrides)
     if "loss_type" not in settings:
         _question_unnamed_method(request)
     return settings
@@ -63,19 +72,33 @@ def _not_displaced(recipe: dict[str, Any], overrides: dict[str, Words]) -> dict[
     return kept
 
 
+def _loading_not_overridden(settings: dict[str, Any], overrides: Collection[str]) -> Any:
+    """`model_init_kwargs` wins over the recipe's own settings, as in TRL, but must not over the command line."""
+    if not isinstance(settings["model_init_kwargs"], dict):
+        return settings["model_init_kwargs"]
+    kept = dict(settings["model_init_kwargs"])
+    for entry, names in _LOADING_SETTINGS.items():
+        given = [name for name in names if name in overrides]
+        if given and entry in kept and names[0] in settings:
+            del kept[entry]
+            notice(f"`--{given[0]}` replaces `{entry}` in the recipe's `model_init_kwargs`.")
+    return kept
+
+
 def _question_unnamed_method(request: Request) -> None:
     """An ORPO or CPO recipe has only keys that DPO has too. Its script chose the method; only its names tell."""
     names = [request.recipe.get(key) for key in ("output_dir", "hub_model_id", "run_name")]
     names += [request.recipe_path]
     words = {word for name in names if name for word in re.findall("[a-z]+", PurePath(str(name)).name.lower())}
     methods = [method for method in _METHODS_WITHOUT_A_KEY if method in words]
-    if not methods or "dpo" in words:
+    if not methods:
         return
     message = (
         f"The recipe is named after {methods[0]!r} but sets no `loss_type`, which means DPO. "
         f"Add `--loss_type {methods[0]}`, or `--loss_type sigmoid` for DPO."
     )
     # A recipe that `trl dpo` runs must run here too, and one with older keys is not among those.
-    if any(key in KEYS and key not in FIELDS for key in request.recipe):
+    # A name with "dpo" in it too may mean either: "orpo-dpo-mix" is a data set that both methods train on.
+    if "dpo" not in words and any(key in KEYS and key not in FIELDS for key in request.recipe):
         raise ValueError(message)
     notice(message)
