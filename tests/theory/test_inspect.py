@@ -143,3 +143,19 @@ def test_plot_draws_the_four_functions(tmp_path):
     for path, message in [(tmp_path / "a.txt", "must end in"), (tmp_path / "absent" / "a.png", "no folder")]:
         with pytest.raises(ValueError, match=message):
             theory.plot("pppo", path=path)
+
+
+@pytest.mark.parametrize(
+    ("psi", "place"),
+    [
+        (lambda x: (x - 0.31).sign() * (x - 0.31).abs().sqrt(), 0.31),
+        (lambda x: x + (x > 0.3).double(), 0.3),
+    ],
+)
+def test_a_jump_or_a_vertical_tangent_is_not_lipschitz(psi, place):
+    assert numbers(theory.inspect(**pmpo(psi)).lipschitz)[0] == pytest.approx(place, abs=1e-6)
+
+
+@pytest.mark.parametrize("psi", [torch.relu, lambda x: torch.sigmoid(1e4 * (x - 0.31))])
+def test_a_kink_or_a_steep_rise_is_lipschitz(psi):
+    assert theory.inspect(**pmpo(psi)).lipschitz.holds

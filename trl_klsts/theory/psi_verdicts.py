@@ -10,6 +10,7 @@ from .loss_verdicts import BESIDE, ON_PROBABILITIES, REALS
 from .verdict import Verdict
 
 _FAR = 2.0 ** torch.arange(1, 41, dtype=torch.float64)
+_HALVINGS = 16
 
 
 def convex(psi: Elementwise) -> Verdict:
@@ -25,7 +26,7 @@ def convex(psi: Elementwise) -> Verdict:
 
 
 def lipschitz(psi: Elementwise) -> Verdict:
-    steepest = derivative(psi, REALS).abs().max().item()
+    steepest = derivative(psi, REALS).abs().nan_to_num(0, 0).max().item()
     for side in (_FAR, -_FAR):
         slopes = derivative(psi, side)
         # A bounded slope can overflow on its way, as in log(1 + eˣ), so only its last finite values are judged.
@@ -35,7 +36,31 @@ def lipschitz(psi: Elementwise) -> Verdict:
             shown = ", ".join(f"ψ′({points[i]:.6g}) = {slopes[i]:.6g}" for i in (0, -2, -1))
             return Verdict(False, f"the slope keeps growing: {shown}")
         steepest = max(steepest, slopes.abs().max().item())
-    return Verdict(True, f"|ψ′| is at most {steepest:.6g} on the grid, and has stopped growing at its far ends")
+    evidence = f"|ψ′| is at most {steepest:.6g} on the grid, and has stopped growing at its far ends"
+    return Verdict.unless(_find_vertical_chord(psi), evidence)
+
+
+def _find_vertical_chord(psi: Elementwise) -> str | None:
+    """A jump or a vertical tangent, which ψ′ on a grid misses: there a chord gets ever steeper as it shrinks."""
+    left, right = REALS[:-1], REALS[1:]
+    at_left, at_right = psi(left), psi(right)
+    slopes = []
+    for _ in range(2 * _HALVINGS):
+        middle = (left + right) / 2
+        at_middle = psi(middle)
+        go_left = (at_middle - at_left).abs() >= (at_right - at_middle).abs()
+        left, at_left = left.where(go_left, middle), at_left.where(go_left, at_middle)
+        right, at_right = middle.where(go_left, right), at_middle.where(go_left, at_right)
+        slopes.append(((at_right - at_left) / (right - left)).abs().nan_to_num(0, 0))
+    wide, narrow = slopes[_HALVINGS - 1], slopes[-1]
+    exceeds_rounding = (at_right - at_left).abs() > 1e-9 * at_left.abs().clamp(min=1)
+    if (i := first(exceeds_rounding & (narrow > 2 * wide.max()))) is None:
+        return None
+    place, width = round(left[i].item(), 9) + 0.0, right[i] - left[i]
+    return (
+        f"ψ jumps or is vertical at {place:.6g}: its chord there has slope {wide[i]:.6g} over a width of "
+        f"{width * 2**_HALVINGS:.3g}, and {narrow[i]:.6g} over {width:.3g}"
+    )
 
 
 def eligible_potential(potential: Potential, margin: float) -> Verdict:
