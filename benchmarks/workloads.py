@@ -44,6 +44,11 @@ def hh(count: int, seed: int) -> Dataset:
     return Dataset.from_list(list(everything.shuffle(seed=seed).select(range(count))))
 
 
+def hh_with_bos(count: int, seed: int) -> Dataset:
+    """`CPOTrainer` would add SmolLM2's BOS token, and `DPOTrainer` would not. With it in the text, the two agree."""
+    return hh(count, seed).map(lambda row: {side: f"<|im_start|>{text}" for side, text in row.items()})
+
+
 def fine_grained(count: int, seed: int) -> Dataset:
     """All six comparisons of each question's four answers, shuffled. Ties are scored like the rest."""
     rng = random.Random(seed)
@@ -100,7 +105,7 @@ CPU_WORKLOADS = {
     "long-answers": Workload(synthetic(120, 300, 0.6, _WORDS), 8),
     "hh-accumulating": Workload(hh, 16, _ACCUMULATING),
     "evaluation": Workload(fine_grained, 18, evaluate=True),
-    "simpo": Workload(hh, 16, {"loss_type": "simpo"}),
+    "simpo": Workload(hh_with_bos, 16, {"loss_type": "simpo"}),
 }
 _BF16 = {"bf16": True, "model_init_kwargs": {"dtype": "bfloat16"}}
 _GPU_DATA = {"hh-like": synthetic(90, 35, 0.9, _LETTERS), "long-answers": synthetic(120, 300, 0.6, _LETTERS)}
