@@ -24,7 +24,7 @@ from .config import PPPOConfig
 from .data import Audit, prepare_pairs, shared_prompts
 from .notices import notice
 from .scoring.scorer import Scorer
-from .scoring.support import has_dropout, packing_obstacle
+from .scoring.support import has_dropout, has_own_forward, packing_obstacle
 from .training.ahead import ScoringAhead
 from .training.batches import (
     COLUMN_OF_SETTING,
@@ -85,6 +85,7 @@ class PPPOTrainer(Resuming, LossStep, ScoringAhead):
         keep_batches_whole_and_even(args)
         self.audits: dict[str, Audit] = {}
         self._scored_rows: list[Tensor] = []
+        self._gives_own_logits = all(map(has_own_forward, (model, ref_model)))
         self.loss_plan = plan_losses(args)
         needs_reference = self.loss_plan.needs_reference
         scored_ahead = needs_reference and args.precompute_ref_log_probs
@@ -188,7 +189,7 @@ class PPPOTrainer(Resuming, LossStep, ScoringAhead):
         self.reference = self._make_reference() if self.loss_plan.needs_reference else None
         self.tallies = {"train": Tally(), "eval": Tally()}
         # A subclass's own step may change a batch or add a term for each, so it gets them as they were collated.
-        steps = ("compute_loss", "_compute_loss", "training_step", "prediction_step")
+        steps = ("compute_loss", "_compute_loss", "training_step", "prediction_step", "_prepare_inputs")
         plain = all(getattr(type(self), step) is getattr(PPPOTrainer, step) for step in steps)
         self.planners = {
             purpose: Planner(self.accelerator, self.scorer.pad_token_id, merges and plain and self.scorer.packed, plain)
@@ -196,6 +197,12 @@ class PPPOTrainer(Resuming, LossStep, ScoringAhead):
         }
         if columns := self._pair_columns():
             allows_ties = all(objective.ties for objective in self.loss_plan.objectives)
+            for name, audit in self.audits.items():
+                if audit.tie_share and not allows_ties:
+                    raise ValueError(
+                        f"The {name} set has ties and the training set has none, so the objective has no tie model. "
+                        "Remove them, or set `tie_threshold` with a `loss_type` such as pppo or phipo."
+                    )
             self.data_collator: Any = CollatorWithColumns(self.data_collator, columns, allows_ties)
 
     def _packing_obstacle(self) -> str | None:
@@ -215,7 +222,7 @@ class PPPOTrainer(Resuming, LossStep, ScoringAhead):
 
     def _make_scorer(self, model: Any, obstacle: str | None) -> Scorer:
         packed = self.args.packing and obstacle is None
-        return Scorer(model, packed, self._tokenizer.pad_token_id, self.args.pad_to_multiple_of)
+        return Scorer(model, packed, self._tokenizer.pad_token_id, self.args.pad_to_multiple_of, self._gives_own_logits)
 
     def _make_reference(self) -> Reference:
         model = self.model if self.ref_model is None else self.accelerator.unwrap_model(self.ref_model)

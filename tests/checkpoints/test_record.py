@@ -99,3 +99,11 @@ def test_the_reference_is_named_with_its_commit(tmp_path, tiny_model_dir, monkey
 def test_no_saved_file_holds_a_token(tmp_path):
     make_trainer(tmp_path, hub_token="hf_not_a_real_one").save_model()
     assert not [path for path in tmp_path.iterdir() if b"hf_not_a_real_one" in path.read_bytes()]
+
+
+def test_a_parameter_that_acts_only_far_from_zero_changes_the_signature():
+    def bends(x, at=1.0):
+        return x + (x - at).clamp(min=0)
+
+    near, far = ({"loss_type": "pmpo", "surrogate": bends, "surrogate_kwargs": {"at": at}} for at in (1, 5))
+    assert not same_signature(signature_of(near), signature_of(far))

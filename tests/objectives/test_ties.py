@@ -56,8 +56,9 @@ def test_probabilities_without_ties():
     exponential = build_objective("pmpo", surrogate="exponential")
     torch.testing.assert_close(exponential.probabilities(Z)[:, 0], (2 * Z).sigmoid())
     assert exponential.probabilities(torch.tensor([-1e4, 1e4])).tolist() == [[0, 1, 0], [1, 0, 0]]
-    with pytest.raises(ValueError, match="no probability"):
-        build_objective("pmpo", surrogate="sigmoid").probabilities(Z)
+    for objective in (build_objective("pmpo", surrogate="sigmoid"), build_objective("rrhf")):
+        with pytest.raises(ValueError, match="no probability"):
+            objective.probabilities(Z)
 
 
 @pytest.mark.parametrize(

@@ -71,11 +71,16 @@ def test_a_margin_column_is_each_pairs_own_margin(tmp_path):
     assert logged(trainer)[0] == pytest.approx(sum(math.log1p(math.exp(m)) for m in margins) / 8)
 
 
-def test_a_weight_of_two_is_the_pair_twice(tmp_path):
+@pytest.mark.parametrize("loss_type", ["sigmoid", "cpo"])
+def test_a_weight_of_two_is_the_pair_twice(tmp_path, loss_type):
     weighted = tiny_pairs(4).add_column("w", [2.0, 0.0, 1.0, 1.0])
-    assert_same_run(
-        trained(tmp_path, data=weighted, weight_column="w"), trained(tmp_path, data=weighted.select([0, 0, 2, 3]))
-    )
+    twice = trained(tmp_path, data=weighted.select([0, 0, 2, 3]), loss_type=loss_type)
+    assert_same_run(trained(tmp_path, data=weighted, weight_column="w", loss_type=loss_type), twice)
+
+
+def test_ties_in_the_evaluation_set_alone_are_refused_at_once(tmp_path):
+    with pytest.raises(ValueError, match="The eval set has ties"):
+        make_trainer(tmp_path, data=voted().select([0, 4]), eval_dataset=voted(), label_column="votes")
 
 
 def test_columns_that_are_not_named_are_not_read(tmp_path):

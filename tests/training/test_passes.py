@@ -5,6 +5,8 @@ import re
 
 import numpy as np
 import pytest
+import torch
+from trl import DPOTrainer
 
 from tests.tiny import tiny_model, tiny_pairs
 from tests.training.runs import assert_same_run, count_calls, make_trainer, trained
@@ -93,3 +95,35 @@ def test_sharing_out_keeps_every_unit_and_the_budget(seed):
     assert max(costs) <= 400
     loads = [sum(costs[rank::ranks]) for rank in range(ranks)]
     assert max(loads) - min(loads) <= 400
+
+
+def test_pairs_that_a_subclass_or_a_collator_adds_are_trained_on(tmp_path):
+    def first_again(batch):
+        return {key: torch.cat([torch.cat([half, half[:1]]) for half in rows.chunk(2)]) for key, rows in batch.items()}
+
+    def growing(base):
+        class Growing(base):
+            def compute_loss(self, model, inputs, *args, **kwargs):
+                return super().compute_loss(model, first_again(inputs), *args, **kwargs)
+
+        return Growing
+
+    settings = {"data": tiny_pairs(6)}
+    stock = trained(tmp_path, stock=True, trainer_class=growing(DPOTrainer), **settings)
+    assert_same_run(trained(tmp_path, trainer_class=growing(PPPOTrainer), **settings), stock)
+    assert_same_run(
+        trained(tmp_path, data_collator=lambda rows: first_again(stock.data_collator(rows)), **settings), stock
+    )
+
+
+def test_passes_shrink_with_the_batch_after_running_out_of_memory(tmp_path):
+    def runs_out(_, inputs):
+        if inputs[0].numel() > 250:
+            raise RuntimeError("CUDA out of memory.")
+
+    settings = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 4, "auto_find_batch_size": True}
+    trainer = make_trainer(tmp_path, data=tiny_pairs(32), loss_type="simpo", **settings)
+    trainer.model.get_input_embeddings().register_forward_pre_hook(runs_out)
+    trainer.train()
+    assert trainer.state.global_step == 3
+    assert trainer.planners["train"].budget < 500

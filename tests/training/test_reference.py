@@ -9,6 +9,7 @@ from transformers import TrainerCallback
 
 from tests.tiny import tiny_model, tiny_pairs
 from tests.training.runs import assert_same_run, logged, lora, make_trainer, trained
+from trl_klsts import PPPOTrainer
 
 ONE_EPOCH = {"max_steps": 2}
 
@@ -148,3 +149,35 @@ def test_a_reference_given_by_name(tmp_path, tiny_model_dir):
     settings = {"model": tiny_model(seed=1)}
     ours = trained(tmp_path, ref_model=tiny_model_dir, **settings)
     assert_same_run(ours, trained(tmp_path, stock=True, ref_model=tiny_model(), **settings))
+
+
+@pytest.mark.parametrize("event", ["on_step_begin", "on_pre_optimizer_step"])
+def test_a_moved_reference_leaves_nothing_wrong_in_the_cache(tmp_path, event):
+    def shrink(self, args, state, *_, **__):
+        run.ref_model.lm_head.weight.data *= 0.9 if state.global_step == 1 else 1
+
+    runs = [make_trainer(tmp_path), make_trainer(tmp_path, stock=True)]
+    for run in runs:
+        run.add_callback(type("Shrink", (TrainerCallback,), {event: shrink})())
+        run.train()
+    assert_same_run(*runs)
+    assert_same_run(trained(tmp_path), trained(tmp_path, stock=True))
+
+
+def test_a_model_that_a_trainer_has_had_before(tmp_path):
+    model = trained(tmp_path).model
+    fresh = tiny_model()
+    fresh.load_state_dict(model.state_dict())
+    assert_same_run(trained(tmp_path, model=model), trained(tmp_path, stock=True, model=fresh))
+
+
+def test_precomputing_for_a_subclass_and_scoring_the_evaluation_set_afterwards(tmp_path):
+    class Own(PPPOTrainer):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs)
+
+    held_out = tiny_pairs(3, seed=1)
+    ahead = trained(tmp_path, trainer_class=Own, precompute_ref_log_probs=True, eval_dataset=held_out)
+    plain = trained(tmp_path, reference_cache=False)
+    assert_same_run(ahead, plain)
+    torch.testing.assert_close(ahead.score_pairs(held_out).z, plain.score_pairs(held_out).z, rtol=0, atol=1e-4)

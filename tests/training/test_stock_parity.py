@@ -111,14 +111,15 @@ def test_a_plain_dpo_config_and_a_model_by_name(tmp_path, tiny_model_dir):
 def test_a_callback_can_schedule_beta(tmp_path):
     runs = [make_trainer(tmp_path, loss_type="pppo"), make_trainer(tmp_path, stock=True)]
 
-    class DoubleBeta(TrainerCallback):
+    class Schedule(TrainerCallback):
         def on_step_end(self, *args, **kwargs):
-            run.beta *= 2
+            run.beta = 0.2 * (run.state.global_step - 1)
 
     for run in runs:
-        run.add_callback(DoubleBeta())
+        run.add_callback(Schedule())
         run.train()
-    assert_same_run(*runs)
+    assert logged(runs[0]) == pytest.approx(logged(runs[1]), abs=1e-5)
+    torch.testing.assert_close(*(run.model.state_dict() for run in runs), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from .links import Link
 from .modifiers import DIVERGENCES, discount_verbose_tokens
 from .numerics import derivative, precise
 from .potential import Potential
-from .surrogates import Surrogate
+from .surrogates import HINGE, Surrogate
 from .ties import TieModel
 
 _SHOWN_WHEN_SET = (
@@ -127,10 +127,10 @@ class Objective:
         z = precise(z)
         if self.ties is not None:
             return self.ties.probabilities(z)
-        if self._implied_win_share(REALS[REALS > 0]).nan_to_num(1.0).min() <= 0.5 + 1e-9:
+        if self.shape is HINGE or self._implied_win_share(REALS[REALS > 0]).nan_to_num(1.0).min() <= 0.5 + 1e-9:
             raise ValueError(
-                f"ψ = {self.shape} has a z that ranks completions but stands for no probability. "
-                "Train with `pppo`, `phipo`, or the `logistic`, `exponential` or `savage` surrogate."
+                f"{self} has a z that ranks completions but stands for no probability. "
+                "With no margin, `pppo`, `phipo` and the `logistic`, `exponential` and `savage` surrogates give one."
             )
         win = self._implied_win_share(z)
         win = torch.where(win.isnan() & ~z.isnan(), (z.sign() + 1) / 2, win)  # both slopes out of float64's range

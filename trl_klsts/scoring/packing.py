@@ -21,7 +21,9 @@ _NAME = "trl_klsts_trie"
 _running: ContextVar[tuple[Trie, str]] = ContextVar("running")
 
 
-def run_packed(model: Any, language_model: Any, rows: Sequence[Row], device: torch.device) -> tuple[Any, Tensor]:
+def run_packed(
+    model: Any, language_model: Any, rows: Sequence[Row], device: torch.device, gives_own_logits: bool
+) -> tuple[Any, Tensor]:
     """The fused head's outputs for each distinct prediction, and which of them each scored token of `rows` takes.
 
     `model` is what gets called, with whatever wraps it; `language_model` is the transformers model inside.
@@ -38,7 +40,7 @@ def run_packed(model: Any, language_model: Any, rows: Sequence[Row], device: tor
 
     config = language_model.config
     padded = len(rows) * max(len(row.tokens) for row in rows)
-    takes_logits = logits_are_cheaper(device, len(targets), padded, config.vocab_size)
+    takes_logits = gives_own_logits and logits_are_cheaper(device, len(targets), padded, config.vocab_size)
     head = {} if takes_logits else {"shift_labels": targets[None], "fused_lm_head": True}
     backend = config._attn_implementation
     token = _running.set((trie, backend))

@@ -33,9 +33,17 @@ class Scores:
 class Scorer:
     """`model` has TRL's fused head. The methods take `call`, which is that model with whatever wraps it by then."""
 
-    def __init__(self, model: Any, packed: bool, pad_token_id: int, pad_to_multiple_of: int | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        packed: bool,
+        pad_token_id: int,
+        pad_to_multiple_of: int | None = None,
+        gives_own_logits: bool = True,
+    ) -> None:
         self.language_model = language_model_of(model)
         self.packed = packed
+        self.gives_own_logits = gives_own_logits
         self.pad_token_id = pad_token_id
         self.pad_to_multiple_of = pad_to_multiple_of
         keep_4bit_layers_trainable(self.language_model)
@@ -58,7 +66,9 @@ class Scorer:
             wanted = [Row(row.tokens, 1) for row in rows] if with_prompts else rows
             # The head cannot run on no tokens at all, and the filler's score comes last, where it is cut off.
             spare = 0 if any(row.scored.start < row.scored.stop for row in wanted) else 1
-            outputs, order = run_packed(call, self.language_model, [*wanted, *[FILLER] * spare], input_ids.device)
+            outputs, order = run_packed(
+                call, self.language_model, [*wanted, *[FILLER] * spare], input_ids.device, self.gives_own_logits
+            )
             order = order[: len(order) - spare]
             return Scores.of(outputs, lambda values: spread(values[0].to(order.device)[order], wanted, width))
         inputs = {key: value for key, value in batch.items() if key != "completion_mask"} | model_options

@@ -86,3 +86,8 @@ def keep_4bit_layers_trainable(model: nn.Module) -> None:
     for module in model.modules():
         if getattr(module, "support_avx512bf16_for_cpu", False):
             vars(module)["support_avx512bf16_for_cpu"] = False
+
+
+def has_own_forward(model: Any) -> bool:
+    """False once a trainer has wrapped it. In a copy of such a model, only TRL's fused head runs the copy's weights."""
+    return not isinstance(model, nn.Module) or "forward" not in vars(language_model_of(model))

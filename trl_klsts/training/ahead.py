@@ -7,7 +7,7 @@ from accelerate.utils import is_peft_model, tqdm
 from datasets import IterableDataset
 
 from ..notices import notice
-from .batches import rows_of
+from .batches import read_pairs, rows_of
 from .loading import order_by_prompt
 from .loops import PassLoops
 from .overrides import replaced
@@ -31,10 +31,7 @@ class ScoringAhead(PassLoops):
         if isinstance(dataset, IterableDataset):
             raise ValueError(f"`precompute_ref_log_probs` cannot score the {name} stream ahead. Turn it off.")
         if self.reference.only_ahead and (self.state.global_step or self.reference.model is None):
-            raise ValueError(
-                f"The {name} set cannot be scored now: `precompute_ref_log_probs` kept no reference model. Give it to "
-                "the trainer as `eval_dataset`, pass `ref_model`, or turn that setting off."
-            )
+            return dataset  # The reference is gone, so its pairs must be among those already scored.
         if is_sharded(self.args) and not self._has_trained and self.ref_model is None and is_peft_model(self.model):
             notice(f"The sharded model cannot run yet, so the {name} set's references are scored as batches come.")
             return dataset
@@ -44,7 +41,8 @@ class ScoringAhead(PassLoops):
         batches = tqdm(loader, desc=f"Scoring the reference on the {name} set", disable=self.args.disable_tqdm)
         with torch.random.fork_rng(devices=[]):  # a loader draws a seed, which must not move the training order
             for window in self.evaluation_windows(iter(batches), batch_size):
-                for work in filter(None, window.passes):
-                    self.reference.score_ahead(rows_of(work.pairs or []))
+                for batch, work in zip(window.batches, window.passes, strict=True):
+                    if work is not None:
+                        self.reference.score_ahead(rows_of(work.pairs or read_pairs(batch) or []))
         self.reference.save_on_all_ranks()
         return dataset

@@ -75,4 +75,5 @@ def _pair_weights(pairs: ScoredPairs, on_policy: bool) -> Tensor:
 def _nll(objective: Objective, pairs: ScoredPairs, weights: Tensor) -> tuple[Tensor, Tensor]:
     counted = pairs.attention_mask[:, 1:].bool() if objective.nll_covers_prompt else pairs.mask
     sums = pairs.all_logps.masked_fill(~counted, 0).sum(1)
-    return nll(sums * weights.repeat(2), counted.sum(1), pairs.shares)
+    repeats = _pair_weights(pairs, on_policy=False).repeat(2)
+    return nll(sums * weights.repeat(2), counted.sum(1) * repeats, pairs.shares)

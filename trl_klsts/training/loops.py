@@ -37,6 +37,7 @@ class PassLoops(EngineHandover):
     # What a pair's loss is multiplied by, so that all the pairs of an optimizer step weigh the same.
     pair_scale: float = 1.0
     _total_train_tokens: int
+    _budgeted_for: int | None = None
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self.guard = Guard(self.accelerator)
@@ -53,6 +54,9 @@ class PassLoops(EngineHandover):
                 self.reference.save()
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list, None]:
+        if self._budgeted_for not in (None, self._train_batch_size):  # `auto_find_batch_size` ran out of memory
+            self.planners["train"].budget, self.tallies["train"] = 0, Tally()
+        self._budgeted_for = self._train_batch_size
         coupled = any(term.couples_pairs for term in self.loss_plan.terms)
         window = self._next_window("train", epoch_iterator, num_batches, coupled)
         self._waiting = deque(window.passes)

@@ -44,10 +44,10 @@ class LossStep(PassLoops):
             **{"output_router_logits": True} if self.aux_loss_enabled else {},
         )
 
-        groups = work.groups
+        groups, weight = work.groups_in(pair_count(inputs))
         if mode == "eval" and in_loop and any(term.couples_pairs for term in plan.terms):
             groups = [range(index, index + 1) for group in groups for index in group]  # so batch size cannot matter
-        scale = self.pair_scale if in_loop and mode == "train" else 1 / max(sum(map(len, groups)), 1)
+        scale = weight * self.pair_scale if in_loop and mode == "train" else 1 / max(sum(map(len, groups)), 1)
         # These small tensors are read twice, which activation offloading does not allow.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
             scored = ScoredPairs.of(inputs, scores, ref_logps)
@@ -83,6 +83,7 @@ class LossStep(PassLoops):
         if live != getattr(self, "_planned_for", None):
             settings = copy.copy(self.args)
             vars(settings).update(live)
+            settings.beta = self.beta or 1e-30  # A schedule may pass through 0, which a config may not be set to.
             tie_share = self.audits["train"].tie_share if "train" in self.audits else None
             self.loss_plan, self._planned_for = plan_losses(settings, tie_share or 0.0), live
         return self.loss_plan

@@ -29,6 +29,13 @@ class Pass:
     groups: list[range]
     pairs: list[Pair] | None = None
     batch: dict[str, Any] | None = None
+    collated_pairs: int | None = None
+
+    def groups_in(self, count: int) -> tuple[list[range], float]:
+        """The groups and each pair's weight, for a batch that a subclass may have grown or cut to `count` pairs."""
+        if self.collated_pairs in (None, count) or not self.groups:
+            return self.groups, 1.0
+        return [range(count)], len(self.groups[0]) / count
 
 
 @dataclass
@@ -85,7 +92,10 @@ class Planner:
                 own = shares[self.accelerator.process_index :: len(by_rank)]
                 passes = [self._merged(held, keep_batches_whole) for held in own]
                 return Window(batches, [*[None] * (slots - len(passes)), *passes], *totals)
-        kept = [Pass([range(summary.count)] if summary.count else [], summary.pairs) for summary in mine]
+        kept = [
+            Pass([range(summary.count)] if summary.count else [], summary.pairs, collated_pairs=pair_count(batch))
+            for summary, batch in zip(mine, batches, strict=False)
+        ]
         return Window(batches, [*kept, *[idle] * (slots - len(mine))], *totals)
 
     def _read(self, iterator: Iterator[Any], size: int) -> tuple[list[Any], list[list[_Summary]]]:
@@ -121,7 +131,12 @@ class Planner:
     def _real_pairs(self, batch: Mapping[str, Any]) -> int:
         """accelerate fills up the ranks' last batches with pairs from the start, which must not count twice."""
         count, loading = pair_count(batch), self.accelerator.gradient_state
-        if loading.end_of_dataloader and loading.remainder > 0 and has_only_data_parallel_ranks(self.accelerator):
+        is_filled = (
+            loading.end_of_dataloader and loading.remainder > 0 and has_only_data_parallel_ranks(self.accelerator)
+        )
+        ranks = self.accelerator.num_processes
+        # Where a collator adds pairs of its own, the repeats cannot be told from them.
+        if is_filled and ranks > 1 and count * ranks == loading.active_dataloader.total_batch_size:
             return min(max(loading.remainder - self.accelerator.process_index * count, 0), count)
         return count
 

@@ -66,6 +66,8 @@ def _values(objective: Objective) -> list[Any]:
     shares = steps.new_tensor([[0.6, 0.1, 0.3]] * 4) if objective.ties else None
     with torch.no_grad():
         losses = objective(logps, mask, None if objective.reference_free else ref_logps, shares=shares)[0]
+        far = steps.new_tensor([0.5, 1, 2, 4, 8, 16])  # a small beta keeps those pairs' z near 0
+        losses = torch.cat([losses, objective.loss(far), objective.loss(-far), objective.link(-far)])
     return [objective.nll_weight, objective.nll_covers_prompt, *losses.nan_to_num().tolist()]
 
 

@@ -46,7 +46,7 @@ class Reference:
         self._pairs_expected = 0.0
         self._on_device: dict[bytes, Tensor] = {}
         self._saved_at = time.monotonic()
-        self._moves = False
+        self._moves = self._checks_next = False
         # Noise is for the policy. Without any, the mode stays, as switching it walks every module.
         self._noisy = has_dropout(model) or bool(trainer.args.neftune_noise_alpha)
         self._sample: tuple[list[Tensor], Tensor] | None = None
@@ -62,15 +62,17 @@ class Reference:
 
     def between_steps(self) -> None:
         self.save(if_due=True)
-        if self._sample is not None and self._any_rank(not self._sample[1].equal(_first_values(self._sample[0]))):
-            notice("The reference's weights changed during the run, so its scores are no longer cached.")
-            self._moves, self._sample = True, None
+        self._checks_next = True  # not now, as the callbacks that begin the step are still to run
 
     def log_probs(self, batch: Mapping[str, Any], rows: Sequence[Row] | None, *, in_loop: bool) -> Tensor:
         """(rows, T−1) scores for a padded batch. Under a sharding engine, all ranks must call this together.
 
         Outside the training and evaluation loops nothing watches the weights, so the cache is not trusted there.
         """
+        if in_loop and self._checks_next and self._sample is not None and self._any_rank(self._has_moved()):
+            notice("The reference's weights changed during the run, so its scores are no longer cached.")
+            self._moves, self._sample = True, None
+        self._checks_next = False
         remembers = self.only_ahead or (in_loop and self._remembers())
         if remembers:
             self._open()
@@ -100,6 +102,8 @@ class Reference:
         """Move new scores to the host, which waits for the device, and to the disk."""
         if self._store is None:
             return
+        if self._on_device and self._has_moved():  # some of these may be the changed model's
+            self._on_device.clear()
         if self._on_device:
             values = list(self._on_device.values())
             on_host = torch.cat(values).cpu().split([len(scores) for scores in values])
@@ -121,6 +125,9 @@ class Reference:
         self.model = self.scorer = self.trainer.ref_model = None
         self.only_ahead = True
 
+    def _has_moved(self) -> bool:
+        return self._sample is not None and not self._sample[1].equal(_first_values(self._sample[0]))
+
     def _remembers(self) -> bool:
         args = self.trainer.args
         if args.precompute_ref_log_probs:
@@ -137,9 +144,9 @@ class Reference:
         found: dict[bytes, Any] = {key: self._on_device.get(key, store.get(key)) for key in keys}
         missing = {key: row for key, row in zip(keys, rows, strict=True) if found[key] is None and row is not FILLER}
         if missing and not may_run:
-            raise RuntimeError(
+            raise ValueError(
                 "This batch has a pair that `precompute_ref_log_probs` did not score, and no reference model is kept. "
-                "Give the data set to the trainer when it is built, or turn that setting off."
+                "Give its data set to the trainer when that is built, pass `ref_model`, or turn that setting off."
             )
         if may_run and self._any_rank(bool(missing)):
             with self._as_reference() as call:
