@@ -99,3 +99,22 @@ def test_faults_end_with_a_message(cli, tiny_run, words, message):
     result = cli("train", *tiny_run, *words)
     assert result.code == 2 and message in result.err
     assert not Path("out/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--gradient_accumulation_steps 0", "must be at least 1"),
+        ("--dataset_train_split train[:0]", "no rows in the split 'train[:0]'"),
+        ('--dataset_mixture {"datasets":["a"]}', "each with an `id`"),
+        ('--model_init_kwargs {"foo":1}', "`model_init_kwargs` cannot hold `foo`"),
+        ('--lr_scheduler_type cosine --lr_scheduler_kwargs {"min_lr":1}', "`lr_scheduler_kwargs` cannot hold `min_lr`"),
+        ("--metric_for_best_model accuracy --eval_strategy steps --eval_steps 1", "eval_rewards/accuracies"),
+        ("--ref_model small", "beyond a model's embeddings"),
+    ],
+)
+def test_mistakes_that_a_library_would_trip_over_end_with_a_message(cli, tiny_run, words, message):
+    tiny_model(vocab_size=50).save_pretrained("small")
+    result = cli("train", *tiny_run, *words.split())
+    assert result.code == 2
+    assert message in result.err

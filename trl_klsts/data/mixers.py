@@ -54,13 +54,18 @@ def _splits_of(source: Source, splits: list[str], role: str, sources: SourceSett
     return named if sources.dataset_splits or role == "train" else [s for s in named if s in source.splits]
 
 
+def mixture_entries(mixture: dict[str, Any]) -> list[dict[str, Any]]:
+    entries = mixture.get("datasets")
+    if not (entries and isinstance(entries, list) and all(isinstance(e, dict) and e.get("id") for e in entries)):
+        raise ValueError("`dataset_mixture` needs `datasets`: a list of sources, each with an `id`.")
+    return entries
+
+
 def load_mixture(mixture: dict[str, Any], settings: RowSettings) -> tuple[Rows, Rows | None]:
     """`dataset_mixture`: a shuffled share of each source, shuffled together, less `test_split_size` rows."""
     for key in mixture:
         require_known("dataset_mixture", key, ("datasets", "seed", "test_split_size"))
-    entries, seed, test_size = mixture.get("datasets"), mixture.get("seed", 0), mixture.get("test_split_size")
-    if not (entries and isinstance(entries, list) and all(isinstance(e, dict) and e.get("id") for e in entries)):
-        raise ValueError("`dataset_mixture` needs `datasets`: a list of sources, each with an `id`.")
+    entries, seed, test_size = mixture_entries(mixture), mixture.get("seed", 0), mixture.get("test_split_size")
     if type(seed) is not int or seed < 0:
         raise ValueError(f"The `seed` in `dataset_mixture` must be a whole number of 0 or more, not {seed!r}.")
     test_size = None if test_size is None else checked_size(test_size)

@@ -91,7 +91,10 @@ class Source:
                 f"The file {self.path} is a single split, so {split!r} would repeat its rows. Use 'train'."
             )
         loaded = [self._sliced(name, bracket + rest) for name, bracket, rest in parts]
-        return loaded[0] if len(loaded) == 1 else concatenate_datasets(loaded)
+        rows = loaded[0] if len(loaded) == 1 else concatenate_datasets(loaded)
+        if not self.streaming and not len(rows):
+            raise ValueError(f"There are no rows in the split {split!r} of {self.path}.")
+        return rows
 
     def _sliced(self, name: str, bounds: str) -> Rows:
         if self.is_file:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..notices import notice
-from .mixers import load_mixer, load_mixture, load_trl_mixture, split_role
+from .mixers import load_mixer, load_mixture, load_trl_mixture, mixture_entries, split_role
 from .reader import Rows
 from .settings import RowSettings, SourceSettings, as_dict, as_names
 from .sources import Source
@@ -91,7 +91,8 @@ def _load_named(
     columns = as_dict("dataset_columns", settings.dataset_columns)
     source = Source(script_args.dataset_name, script_args.dataset_config, streaming, columns)
     # A local copy of a recipe's data has the splits that its mixer names.
-    entries = as_dict("dataset_mixture", sources.dataset_mixture).get("datasets") or []
+    mixture = as_dict("dataset_mixture", sources.dataset_mixture)
+    entries = mixture_entries(mixture) if mixture.get("datasets") else []
     recipe_splits = [*as_names("dataset_splits", sources.dataset_splits), *(e.get("split", "") for e in entries)]
 
     def split_for(role: str, asked: str) -> str:

@@ -29,6 +29,8 @@ class Recipe:
     def __init__(self, settings: dict[str, Any]) -> None:
         self.settings = settings
         _check_dataset_entries(settings.get("datasets", []))
+        if (steps := settings.get("gradient_accumulation_steps", 1)) < 1:
+            raise ValueError(f"`gradient_accumulation_steps` must be at least 1, not {steps}.")
         self.model = ModelConfig(**values_for(ModelConfig, settings))
         self.companions = CompanionModels(**values_for(CompanionModels, settings))
         self.script = ScriptArguments(**values_for(ScriptArguments, settings))

@@ -13,6 +13,7 @@ from ..notices import notice
 from ..spelling import require_known
 from ..trainer import PPPOTrainer
 from .launcher import device_count
+from .library_errors import explaining_mistakes
 from .loading import model_arguments
 from .recipe import Recipe
 
@@ -26,14 +27,15 @@ def run_training(recipe: Recipe, data: tuple[Any, Any] | None = None) -> None:
         notice("FSDP has no effect without a GPU: each process holds the whole model.")
     with config.main_process_first(desc="loading the data"):
         train_set, eval_set = data or recipe.load_data(config)
-    trainer = PPPOTrainer(
-        args=config, train_dataset=train_set, eval_dataset=eval_set, **model_arguments(recipe, config)
-    )
-    if recipe.script.ignore_bias_buffers:
-        masks = [name for name, buffer in trainer.model.named_buffers() if buffer.dtype is torch.bool]
-        torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(trainer.model, masks)
+    with explaining_mistakes(recipe.settings):
+        trainer = PPPOTrainer(
+            args=config, train_dataset=train_set, eval_dataset=eval_set, **model_arguments(recipe, config)
+        )
+        if recipe.script.ignore_bias_buffers:
+            masks = [name for name, buffer in trainer.model.named_buffers() if buffer.dtype is torch.bool]
+            torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(trainer.model, masks)
+        result = trainer.train(resume_from_checkpoint=config.resume_from_checkpoint)
 
-    result = trainer.train(resume_from_checkpoint=config.resume_from_checkpoint)
     _save(trainer, recipe)
     trainer.save_metrics("train", result.metrics)
     if eval_set is not None:
