@@ -127,3 +127,8 @@ def test_passes_shrink_with_the_batch_after_running_out_of_memory(tmp_path):
     trainer.train()
     assert trainer.state.global_step == 3
     assert trainer.planners["train"].budget < 500
+
+
+def test_a_run_with_no_batch_is_an_error(tmp_path):
+    with pytest.raises(ValueError, match="gives no batch"):
+        trained(tmp_path, per_device_train_batch_size=9, dataloader_drop_last=True)

@@ -59,6 +59,8 @@ class PassLoops(EngineHandover):
         self._budgeted_for = self._train_batch_size
         coupled = any(term.couples_pairs for term in self.loss_plan.terms)
         window = self._next_window("train", epoch_iterator, num_batches, coupled)
+        if not window.batches and not self.state.global_step:
+            raise ValueError("The training set gives no batch. Is `dataloader_drop_last` on, with too large a batch?")
         self._waiting = deque(window.passes)
         self._total_train_tokens += window.token_count // self.get_tp_size()
         # Trainer divides each loss by the number of micro-batches, and the engines average over the ranks.
