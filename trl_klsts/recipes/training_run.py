@@ -41,6 +41,9 @@ def run_training(recipe: Recipe, data: tuple[Any, Any] | None = None) -> None:
     if eval_set is not None:
         _evaluate(trainer)
     trainer.save_state()
+    # A rank that exits straight after a gather can abort, as gloo's thread is still freeing its tensors. The push
+    # comes later because it could outlast the barrier's timeout.
+    trainer.accelerator.wait_for_everyone()
     if config.push_to_hub:
         trainer.push_to_hub(dataset_name=_hub_dataset(recipe))
     notice(f"Trained {model_id} and saved the result in {config.output_dir}.")
