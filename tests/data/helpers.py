@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 from accelerate import PartialState
 from datasets import Dataset
-from trl import DPOTrainer
+from trl import DatasetMixtureConfig, DPOTrainer, ScriptArguments
 
 from tests.tiny import tiny_tokenizer
-from trl_klsts.data import DataSettings, prepare_pairs
+from trl_klsts.data import DataSettings, SourceSettings, load_splits, prepare_pairs
 
 ID_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
 
@@ -59,6 +59,14 @@ def stock_ids(rows, processing_class, **fields):
     PartialState(cpu=True)
     trainer = SimpleNamespace(_tokenizer=getattr(processing_class, "tokenizer", processing_class))
     return ids(DPOTrainer._prepare_dataset(trainer, as_dataset(rows), processing_class, Settings(**fields), "train"))
+
+
+def load(need_eval=True, settings=None, **keys):
+    def of(cls):
+        return cls(**{key: value for key, value in keys.items() if key in cls.__dataclass_fields__})
+
+    sources = map(of, (ScriptArguments, DatasetMixtureConfig, SourceSettings))
+    return load_splits(*sources, settings or DataSettings(), need_eval=need_eval, seed=0)
 
 
 def write_jsonl(path, rows):

@@ -2,19 +2,11 @@ import json
 
 import pytest
 from datasets import Dataset, DatasetDict, concatenate_datasets
-from trl import DatasetMixtureConfig, ScriptArguments, get_dataset
+from trl import DatasetMixtureConfig, get_dataset
 
-from tests.data.helpers import assistant, pair, texts, user, write_jsonl
+from tests.data.helpers import assistant, load, pair, texts, user, write_jsonl
 from tests.tiny import tiny_pairs
-from trl_klsts.data import DataSettings, SourceSettings, load_splits, split_by_prompt
-
-
-def load(need_eval=True, settings=None, **keys):
-    def of(cls):
-        return cls(**{key: value for key, value in keys.items() if key in cls.__dataclass_fields__})
-
-    sources = map(of, (ScriptArguments, DatasetMixtureConfig, SourceSettings))
-    return load_splits(*sources, settings or DataSettings(), need_eval=need_eval, seed=0)
+from trl_klsts.data import DataSettings, split_by_prompt
 
 
 def numbered(name, count):
@@ -74,6 +66,11 @@ def test_impossible_splits(rows, size, message):
         split_by_prompt(rows, size)
 
 
+def test_a_dict_of_splits_is_refused():
+    with pytest.raises(TypeError, match="not a DatasetDict"):
+        split_by_prompt(DatasetDict(train=tiny_pairs(8)), 0.5)
+
+
 def test_a_file_with_and_without_evaluation(file, caplog):
     assert list(map(len, load(dataset_name=file, test_split_size=20.0))) == [80, 20]
     train, test = load(dataset_name=file, need_eval=False)
@@ -97,13 +94,6 @@ def test_files_that_a_folder_leaves_unread_are_named(tmp_path, caplog):
         write_jsonl(tmp_path / "data" / name, [pair(name)])
     assert list(map(prompts, load(dataset_name=str(tmp_path / "data")))) == [["train.jsonl"], ["test.jsonl"]]
     assert "are not read: 'more.jsonl'. " in caplog.text
-
-
-@pytest.mark.parametrize(("end", "is_guessed"), [("\n", True), ("\n\nAssistant:", False)])
-def test_splitting_prompts_with_no_marked_end_is_mentioned(end, is_guessed, caplog):
-    rows = [{side: f"Q{index}?{end} Sure:\n{side}" for side in ("chosen", "rejected")} for index in range(4)]
-    split_by_prompt(Dataset.from_list(rows), 0.5)
-    assert ("both sides of the split" in caplog.text) == is_guessed
 
 
 def test_a_bad_label_is_found_at_its_row_in_the_file(tmp_path):

@@ -1,8 +1,13 @@
 """What became of a data set's pairs, in counts."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import compress
 
 import numpy as np
+
+from .pair import Pair, text_key
+from .questions import Questions
 
 
 @dataclass(frozen=True)
@@ -34,14 +39,27 @@ class Audit:
     # The prompt, chosen and rejected lengths of every pair read, before any truncation.
     lengths: np.ndarray = field(repr=False, compare=False)
     prompt_keys: np.ndarray = field(repr=False, compare=False)
+    # The prompts with no marked end, whose keys may differ though their question is the same.
+    guessed_prompts: frozenset[str] = field(repr=False, compare=False)
 
     @property
     def kept(self) -> int:
         return self.read - self.dropped
 
     @classmethod
-    def of(cls, name: str, facts: np.ndarray, *, tie_share: bool, is_complete: bool, notes: list[str]) -> "Audit":
+    def of(
+        cls,
+        name: str,
+        facts: np.ndarray,
+        pairs: Iterable[Pair],
+        *,
+        has_shares: bool,
+        is_complete: bool,
+        notes: list[str],
+    ) -> "Audit":
+        """`pairs` is read only if some prompt has no marked end."""
         kept = ~facts["dropped"]
+        guessed = facts["prompt_end_guessed"] & kept
 
         def count(holds: np.ndarray) -> int:
             return int(np.count_nonzero(holds & kept))
@@ -62,11 +80,12 @@ class Audit:
             without_prompt=count(facts["no_prompt"]),
             prompt_end_moved=count(facts["prompt_end_moved"]),
             longer_wins=count(longer > 0) / count(longer != 0) if count(longer != 0) else None,
-            tie_share=float(facts["tie"][kept].mean()) if tie_share and kept.any() else None,
+            tie_share=float(facts["tie"][kept].mean()) if has_shares and kept.any() else None,
             is_complete=is_complete,
             notes=tuple(notes),
             lengths=np.stack([facts[f"{part}_length"] for part in ("prompt", "chosen", "rejected")], axis=1),
             prompt_keys=np.unique(facts["prompt_key"][kept]),
+            guessed_prompts=frozenset(pair.question for pair in compress(pairs if guessed.any() else (), guessed)),
         )
 
     def __str__(self) -> str:
@@ -106,4 +125,11 @@ def _repeats(chosen: np.ndarray, rejected: np.ndarray, winner: np.ndarray) -> tu
 
 def shared_prompts(train_audit: Audit, eval_audit: Audit) -> int:
     """The number of distinct evaluation prompts that are also trained on."""
-    return len(np.intersect1d(train_audit.prompt_keys, eval_audit.prompt_keys, assume_unique=True))
+    guessed = sorted(train_audit.guessed_prompts | eval_audit.guessed_prompts)
+    # The caution of a split would call most prompts shared that merely begin alike.
+    questions = Questions(guessed, most_openings=1)
+    groups = {text_key(prompt): questions.group_of(prompt) for prompt in guessed}
+    trained, evaluated = (
+        {groups.get(key, key) for key in audit.prompt_keys.tolist()} for audit in (train_audit, eval_audit)
+    )
+    return len(trained & evaluated)

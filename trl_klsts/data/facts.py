@@ -19,6 +19,7 @@ FACTS = np.dtype(
         *((name, "?") for name in ("dropped", "truncated", "empty", "identical", "looks_identical")),
         ("no_prompt", "?"),
         ("prompt_end_moved", "?"),
+        ("prompt_end_guessed", "?"),
         ("weightless", "?"),
         ("winner", "i1"),  # 1 for the chosen answer, -1 for the rejected one, 0 for neither
         ("tie", "<f8"),
@@ -51,6 +52,7 @@ def facts_of(
                 seen_chosen == seen_rejected,
                 not pair.prompt,
                 whole.prompt_end_moved and not pair.prompt_is_inferred,
+                pair.prompt_end_is_guessed,
                 weight == 0,
                 (win > lose) - (lose > win) if tie <= max(win, lose) else 0,
                 tie,

@@ -9,6 +9,7 @@ from .cells import Row
 from .columns import ID_COLUMNS, IMAGE_COLUMNS, PROMPT_ALIASES, find_column, listed, named_columns, require_column
 from .messages import decoded_messages
 from .pair import HH_ANSWER_MARK
+from .questions import QUESTION_MARKS
 
 # Pairs that were read before data sets of different shapes were joined.
 MIXED_COLUMN = "mixed_pair"
@@ -127,7 +128,7 @@ def _share_stock_openings(sample: list[Row], layout: Layout, text_columns: list[
         shared = _shared_text(row, layout)
         if shared is None or len(shared) > _LONGEST_STOCK_OPENING:
             return True
-        return any(mark in shared for mark in ("?", "？", HH_ANSWER_MARK))
+        return any(mark in shared for mark in (*QUESTION_MARKS, HH_ANSWER_MARK))
 
     def questions(column: str) -> set[str]:
         # An id or a model's name is one word, and a copy of an answer is no question.

@@ -30,7 +30,15 @@ class Pair(NamedTuple):
 
     @property
     def prompt_end_is_guessed(self) -> bool:
-        return self.prompt_is_inferred and HH_ANSWER_MARK not in self.prompt
+        # Two transcripts may part before their mark.
+        return self.prompt_is_inferred and any(
+            HH_ANSWER_MARK not in self.prompt + answer for answer in (self.chosen, self.rejected)
+        )
+
+    @property
+    def question(self) -> str:
+        """A text prompt, without the words that both answers open with, as far as this pair alone can tell."""
+        return (_before_answers(self.prompt) if self.prompt_is_inferred else self.prompt).lstrip()
 
     def has_empty_answer(self) -> bool:
         if self.is_chat:
@@ -42,10 +50,12 @@ class Pair(NamedTuple):
     def prompt_key(self) -> int:
         """A 64-bit hash that pairs on the same prompt share."""
         if self.is_text:
-            text = (_before_answers(self.prompt) if self.prompt_is_inferred else self.prompt).strip()
-        else:
-            text = repr(spoken(self.prompt) if self.is_chat else self.prompt)
-        return int.from_bytes(blake2b(text.encode(), digest_size=8).digest(), signed=True)
+            return text_key(self.question)
+        return text_key(repr(spoken(self.prompt) if self.is_chat else self.prompt))
+
+
+def text_key(text: str) -> int:
+    return int.from_bytes(blake2b(text.strip().encode(), digest_size=8).digest(), signed=True)
 
 
 def _says_nothing(message: dict[str, Any]) -> bool:
@@ -54,7 +64,6 @@ def _says_nothing(message: dict[str, Any]) -> bool:
 
 
 def _before_answers(common_start: str) -> str:
-    """Leave out the opening words that two answers happen to share, which another pair on this prompt would not."""
     if HH_ANSWER_MARK in common_start:
         return common_start.rpartition(HH_ANSWER_MARK)[0]
     end = max(map(common_start.rfind, "\n?:？："))

@@ -15,6 +15,7 @@ from .cells import Row
 from .chat_template import set_chat_template
 from .columns import ID_COLUMNS, find_column, listed
 from .layout import MIXED_COLUMN, columns_of
+from .pair import Pair
 from .reader import SAMPLE_SIZE, RowReader, Rows, first_rows, plain
 from .settings import PairSettings
 from .truncation import Limits
@@ -29,15 +30,14 @@ def prepare_pairs(dataset: Rows, processing_class: Any, settings: PairSettings, 
     `label_shares`, `pair_margin` and `pair_weight` are added where `settings` names their columns. The other columns
     stay as they are. `name` stands for the data set in the audit and in errors; the training set's is "train".
     """
-    if not isinstance(dataset, Dataset | IterableDataset) or isinstance(dataset, dict):
-        raise TypeError(f"{name} must be a `datasets.Dataset` or `IterableDataset`, not a {type(dataset).__name__}.")
+    dataset = plain(dataset, name)
     if settings.chat_template is not None:
         set_chat_template(processing_class, settings.chat_template)
-    dataset = plain(dataset)
     sample = first_rows(dataset, name)
     reader = RowReader.find(sample, settings, name)
     preparer = BatchPreparer(reader, processing_class, Limits.of(settings))
     batch_size = _batch_size(sample, reader)
+    first_pairs = reader.read(sample, range(len(sample)))[0]
 
     is_stream = isinstance(dataset, IterableDataset)
     if is_stream:
@@ -47,9 +47,10 @@ def prepare_pairs(dataset: Rows, processing_class: Any, settings: PairSettings, 
     audit = Audit.of(
         name,
         facts,
-        tie_share=reader.labels is not None and not is_stream,
+        first_pairs if is_stream else reader.pairs(dataset),
+        has_shares=reader.labels is not None and not is_stream,
         is_complete=not is_stream or len(sample) < SAMPLE_SIZE,
-        notes=_notes(sample, reader, settings),
+        notes=_notes(sample, first_pairs, reader, settings),
     )
     # An evaluation set is a sample, which may hold only certain outcomes by chance.
     if name == "train":
@@ -106,10 +107,9 @@ def _prepare_stream(
     return prepared.remove_columns(sorted(left_over)) if left_over else prepared, np.concatenate(facts)
 
 
-def _notes(sample: list[Row], reader: RowReader, settings: PairSettings) -> list[str]:
+def _notes(sample: list[Row], pairs: list[Pair], reader: RowReader, settings: PairSettings) -> list[str]:
     """What the user may expect to be read that is not."""
     layout, notes = reader.layout, []
-    pairs = reader.read(sample, range(len(sample)))[0]
     is_chat = any(pair.is_chat for pair in pairs)
     if layout.answers_repeat_prompt and not is_chat:
         notes.append("The answers repeat the prompt, which is read once.")

@@ -21,8 +21,10 @@ SAMPLE_SIZE = 1000
 LABEL_TYPES = {"label_shares": pa.list_(pa.float64()), "pair_margin": pa.float64(), "pair_weight": pa.float64()}
 
 
-def plain(dataset: Rows) -> Rows:
+def plain(dataset: Rows, name: str = "the data set") -> Rows:
     """The same rows as Python values."""
+    if not isinstance(dataset, Dataset | IterableDataset):
+        raise TypeError(f"{name} must be a `datasets.Dataset` or `IterableDataset`, not a {type(dataset).__name__}.")
     if isinstance(dataset, Dataset) and dataset.format["type"] == "custom":
         # A transform runs only when rows are fetched, so it has to be written into the table.
         dataset = dataset.map(dict, batched=True, load_from_cache_file=False)
