@@ -118,7 +118,7 @@ def test_mapped_names_find_the_header(tmp_path):
         ("a.csv", "prompt,chosen,rejected\nQ,a\n", "line 2, has 2 cells"),
         ("a.csv", 'prompt,chosen,rejected\nQ,"a,b\nQ,a,b\n', "line 2, cannot be split"),
         ("a.csv", "prompt,chosen,Chosen,rejected\nQ,a,b,c\n", "more than one column called 'chosen'"),
-        ("a.csv", table([pair(repr([user("Q")]))]), "line 2, column 'prompt', holds messages that are not valid JSON"),
+        ("a.csv", table([pair(repr([user("Q")]))]), "line 2, column 'prompt': the messages are not valid JSON"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "cannot be read"),
         ("a.parquet", parquet()[:-20], "not a whole Parquet file"),
         ("a.xlsx", "", "Save it as one of"),

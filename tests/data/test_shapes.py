@@ -167,6 +167,12 @@ def test_other_json_stays_text(tmp_path, answer):
     assert texts(load_pairs(tmp_path / "pairs.csv")) == [("Q?", f"{answer}</s>", " b</s>")]
 
 
+def test_messages_in_python_spelling_are_refused_and_other_python_lists_stay_text():
+    with pytest.raises(ValueError, match=r"row 1 .*column 'chosen': the messages are not valid JSON"):
+        prepare([{"chosen": repr([Q, A]), "rejected": repr([Q, B])}])
+    assert texts([pair(chosen="[{'role': 'cook'}]")])[0][1] == "[{'role': 'cook'}]</s>"
+
+
 def test_a_message_in_one_row_of_text_stays_text():
     assert texts([pair(), pair(), pair(chosen=json.dumps(A))])[2][1] == f"{json.dumps(A)}</s>"
 
@@ -242,6 +248,7 @@ def test_a_chat_template_from_a_file(tokenizer, tmp_path):
         (pair("Q?", [Q, A], [Q, B]), pair("Q?", [Q, A], [user("R?"), B]), "column 'rejected': it must open with"),
         ({"chosen": [Q, A], "rejected": [Q, B]}, {"chosen": [A], "rejected": [B]}, "column 'rejected': it must open"),
         (pair([Q], [A], [B], tools="[]"), pair([Q], [A], [B], tools="[{"), "column 'tools'.* not valid JSON"),
+        (pair(json.dumps([Q])), pair(json.dumps([Q])[:-3]), "column 'prompt': the messages are not valid JSON"),
         (dict.fromkeys(ID_COLUMNS, [5]), dict.fromkeys(ID_COLUMNS, [None]), "column 'chosen_ids': expected a list"),
         (dict.fromkeys(ID_COLUMNS, [5]), dict.fromkeys(ID_COLUMNS, [9999]), "prompt ids are not all among"),
     ],

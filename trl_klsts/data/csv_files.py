@@ -1,22 +1,19 @@
 """Rows of a CSV or TSV file, with every cell as text."""
 
 import csv
-import json
-import re
 from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from .cells import Row
+from .cells import CellError, Row
 from .columns import folded
-from .messages import are_messages
+from .messages import listed_messages
 from .text_files import open_text
 
 MAX_CELL_CHARACTERS = 50_000_000
 _SEPARATORS = ",\t;|"
 _HEADER_LINES = 20
-_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 def csv_rows(path: Path, text_columns: Collection[str]) -> Iterator[Row]:
@@ -45,9 +42,10 @@ def csv_rows(path: Path, text_columns: Collection[str]) -> Iterator[Row]:
                     "that are not pairs."
                 )
             row: Row = dict(zip(names[:width], cells, strict=False))
-            for name in holds_text:
-                if _MESSAGES.match(row[name]):
-                    row[name] = _messages(row[name], f"{path}, line {line}, column {name!r},")
+            try:
+                row |= {name: listed_messages(row[name], name) for name in holds_text}
+            except CellError as error:
+                raise ValueError(f"{path}, line {line}, {error}") from None
             yield row
 
 
@@ -76,11 +74,3 @@ def _records(reader: Any, path: Path, lines_above: int) -> Iterator[tuple[int, l
             f"{path}, line {line}, cannot be split into cells: {error}. A cell that opens with a quote must close "
             "with one, and quotes inside it are doubled."
         ) from None
-
-
-def _messages(cell: str, place: str) -> Any:
-    try:
-        value = json.loads(cell)
-    except json.JSONDecodeError:
-        raise ValueError(f"{place} holds messages that are not valid JSON. Save such rows as JSON Lines.") from None
-    return value if are_messages(value) else cell

@@ -1,13 +1,13 @@
 """Which columns of a data set hold the parts of a pair, decided once from its first rows."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import Any
 
 from .cells import Row
 from .columns import ID_COLUMNS, IMAGE_COLUMNS, PROMPT_ALIASES, find_column, listed, named_columns, require_column
-from .messages import decoded_messages
+from .messages import decoded_messages, is_meant_as_messages
 from .pair import HH_ANSWER_MARK
 from .questions import QUESTION_MARKS
 
@@ -48,18 +48,15 @@ def columns_of(sample: list[Row]) -> list[str]:
 
 def find_layout(sample: list[Row], dataset_columns: dict[str, Any], source: str) -> Layout:
     encoded = [column for column in columns_of(sample) if _holds_json_messages(sample, column)]
-    layout = _find_parts([with_decoded_messages(row, encoded) for row in sample], dataset_columns, source)
+    decoded = [row | {column: decoded_messages(row.get(column)) for column in encoded} for row in sample]
+    layout = _find_parts(decoded, dataset_columns, source)
     return replace(layout, json_columns=tuple(column for column in encoded if column in layout.columns))
-
-
-def with_decoded_messages(row: Row, columns: Iterable[str]) -> Row:
-    return row | {column: decoded_messages(row.get(column)) for column in columns}
 
 
 def _holds_json_messages(sample: list[Row], column: str) -> bool:
     # One row cannot tell: a text answer may really be a message written as JSON.
     return any(isinstance(row.get(column), str) for row in sample) and _most(
-        sample, lambda row: isinstance(decoded_messages(row.get(column)), list | dict)
+        sample, lambda row: is_meant_as_messages(row.get(column))
     )
 
 

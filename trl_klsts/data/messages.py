@@ -1,6 +1,7 @@
 """Chat messages, in TRL's `role`/`content` form or ShareGPT's `from`/`value`."""
 
 import json
+import re
 from typing import Any
 
 from .cells import CellError, as_text, is_null, shown
@@ -17,6 +18,9 @@ _SHAREGPT_ROLES = {
     "tool": "tool",
 }
 _ROLES = frozenset(_SHAREGPT_ROLES.values())
+# These also match Python's spelling, which is what pandas writes for a list.
+_MESSAGE_LIST = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_KNOWN_SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_SHAREGPT_ROLES)})["']""")
 
 
 def read_messages(cell: list[Any] | dict[str, Any], column: str) -> Messages:
@@ -33,10 +37,28 @@ def decoded_messages(cell: Any) -> Any:
         value = json.loads(cell)
     except (ValueError, RecursionError):
         return cell
-    return value if are_messages(value) else cell
+    return value if _are_messages(value) else cell
 
 
-def are_messages(value: Any) -> bool:
+def listed_messages(cell: Any, column: str) -> Any:
+    """As `decoded_messages` for text that opens as a list of messages, which then has to be valid JSON."""
+    if not (isinstance(cell, str) and _MESSAGE_LIST.match(cell)):
+        return cell
+    try:
+        value = json.loads(cell)
+    except json.JSONDecodeError as error:
+        raise CellError(column, f"the messages are not valid JSON ({error}). Write them with `json.dumps`.") from None
+    return value if _are_messages(value) else cell
+
+
+def is_meant_as_messages(cell: Any) -> bool:
+    """Whether the cell holds messages, be they spelt as JSON or in a way that cannot be read."""
+    if isinstance(decoded_messages(cell), list | dict):
+        return True
+    return isinstance(cell, str) and bool(_MESSAGE_LIST.match(cell) and _KNOWN_SPEAKER.search(cell))
+
+
+def _are_messages(value: Any) -> bool:
     if isinstance(value, list):
         return bool(value) and all(map(_speaker, value))
     # Many objects have such keys, so one on its own must also name a speaker of a chat.

@@ -3,8 +3,17 @@
 from typing import Any
 
 from .cells import CellError, Row, as_text, from_json, is_null, shown
-from .layout import MIXED_COLUMN, Layout, starts_with, with_decoded_messages
-from .messages import Messages, read_messages, spoken, turn, without_images, without_nulls
+from .layout import MIXED_COLUMN, Layout, starts_with
+from .messages import (
+    Messages,
+    decoded_messages,
+    listed_messages,
+    read_messages,
+    spoken,
+    turn,
+    without_images,
+    without_nulls,
+)
 from .pair import Pair
 from .prefixes import common_length
 
@@ -12,8 +21,8 @@ from .prefixes import common_length
 def read_pair(row: Row, layout: Layout) -> Pair:
     if layout.chosen == MIXED_COLUMN:
         return Pair(**row[MIXED_COLUMN])
-    if layout.json_columns:
-        row = with_decoded_messages(row, layout.json_columns)
+    for column in layout.json_columns:
+        row = row | {column: decoded_messages(listed_messages(row.get(column), column))}
     read = _token_ids if layout.is_tokenised else _text_or_messages
     chosen, rejected = read(row, layout.chosen), read(row, layout.rejected)
     prompt = read(row, layout.prompt[0]) if layout.prompt else None
