@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from tests.theory.potentials import tensor
 from trl_klsts import theory
 from trl_klsts.objectives import SURROGATES, build_objective
+from trl_klsts.objectives.proper_losses import PROPER_LOSSES
 
 P = torch.linspace(0.03, 0.97, 15, dtype=torch.float64)
 
@@ -97,3 +98,13 @@ def test_proper_but_not_strictly():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(("name", "certain_but_wrong"), [("log", torch.inf), ("matsushita", torch.inf), ("square", 1)])
+def test_certain_reports(name, certain_but_wrong):
+    truth, report, expected = [0, 1, 1, 0], [0, 1, 0, 1], [0, 0, certain_but_wrong, certain_but_wrong]
+    potential = PROPER_LOSSES.build("choice_loss", name)
+    assert theory.expected_loss(name, truth, report).tolist() == expected
+    assert theory.bregman_divergence(potential, truth, report).tolist() == expected
+    with pytest.raises(ValueError, match="`u` must be between 0 and 1"):
+        theory.bregman_divergence(potential, 1.5, 0.5)

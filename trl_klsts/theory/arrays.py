@@ -55,6 +55,11 @@ def require_count(key: str, value: Any, least: int, most: int) -> None:
         raise ValueError(f"`{key}` must be a whole number from {least} to {most}, not {value!r}.")
 
 
+def times(weight: Tensor, values: Tensor) -> Tensor:
+    """The product in which 0·∞ is 0: what never happens costs nothing."""
+    return weight * values.where((weight != 0) | ~values.isinf(), 0)
+
+
 def first(found: Tensor) -> int | None:
     return int(found.nonzero()[0]) if found.any() else None
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..objectives.potential import Potential
 from ..objectives.proper_losses import PROPER_LOSSES, FunctionLoss
 from ..objectives.registry import Spec, name_of
-from .arrays import Numbers, as_probabilities, as_scalar, require
+from .arrays import Numbers, as_probabilities, as_scalar, require, times
 from .bregman import as_potential
 
 
@@ -32,7 +32,7 @@ def as_loss(loss: Spec, **parameters: object) -> FunctionLoss:
 
     def partial_losses(p: Tensor) -> tuple[Tensor, Tensor]:
         value, slope = potential(p), potential.link(p)
-        return p * slope - value, (p - 1) * slope - value
+        return times(p, slope) - value, times(p - 1, slope) - value
 
     return labelled_loss(partial_losses, str(potential))
 
@@ -45,7 +45,7 @@ def loss_from_potential(potential: Spec, **parameters: object) -> FunctionLoss:
 def expected_loss(loss: Spec, truth: Numbers, report: Numbers) -> Tensor:
     """L(p, q) = p·ℓ₁(q) + (1−p)·ℓ₀(q)."""
     pair, p, q = as_loss(loss), as_probabilities("truth", truth), as_probabilities("report", report)
-    return p * pair.loss_1(q) + (1 - p) * pair.loss_0(q)
+    return times(p, pair.loss_1(q)) + times(1 - p, pair.loss_0(q))
 
 
 def rescale(loss: Spec, scale: float = 1.0, margin: float = 0.0) -> FunctionLoss:

@@ -8,7 +8,7 @@ from ..objectives.numerics import derivative
 from ..objectives.potential import Potential
 from ..objectives.potentials import POTENTIALS
 from ..objectives.registry import Spec
-from .arrays import Numbers, as_numbers, as_probabilities
+from .arrays import Numbers, as_numbers, as_probabilities, times
 
 
 def as_potential(potential: Spec, **parameters: object) -> Potential:
@@ -22,8 +22,13 @@ def bregman_divergence(phi: Callable[[Tensor], Tensor] | str, u: Numbers, v: Num
     A φ that reduces the last axis gives one divergence a vector, and an elementwise φ one an element.
     """
     function = as_potential(phi) if isinstance(phi, str) else phi
-    u, v = as_numbers("u", u), as_numbers("v", v)
-    at_v, linear_part = function(v), (u - v) * derivative(function, v)
+    if isinstance(function, Potential):
+        u, v = as_probabilities("u", u), as_probabilities("v", v)
+        slope = function.link(v)
+    else:
+        u, v = as_numbers("u", u), as_numbers("v", v)
+        slope = derivative(function, v)
+    at_v, linear_part = function(v), times(u - v, slope)
     return function(u) - at_v - (linear_part if at_v.shape == v.shape else linear_part.sum(-1))
 
 
