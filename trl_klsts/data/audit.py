@@ -6,8 +6,8 @@ from itertools import compress
 
 import numpy as np
 
-from .pair import Pair, text_key
-from .questions import Questions
+from .pair import Pair
+from .questions import joined_keys
 
 
 @dataclass(frozen=True)
@@ -125,10 +125,7 @@ def _repeats(chosen: np.ndarray, rejected: np.ndarray, winner: np.ndarray) -> tu
 
 def shared_prompts(train_audit: Audit, eval_audit: Audit) -> int:
     """The number of distinct evaluation prompts that are also trained on."""
-    guessed = sorted(train_audit.guessed_prompts | eval_audit.guessed_prompts)
-    # The caution of a split would call most prompts shared that merely begin alike.
-    questions = Questions(guessed, most_openings=1)
-    groups = {text_key(prompt): questions.group_of(prompt) for prompt in guessed}
+    groups = joined_keys(train_audit.guessed_prompts | eval_audit.guessed_prompts)
     trained, evaluated = (
         {groups.get(key, key) for key in audit.prompt_keys.tolist()} for audit in (train_audit, eval_audit)
     )

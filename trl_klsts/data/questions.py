@@ -7,10 +7,11 @@ after a template.
 
 import re
 from bisect import bisect
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import groupby
 from operator import itemgetter
 
+from .pair import text_key
 from .prefixes import common_length
 
 QUESTION_MARKS = ("?", "？")
@@ -42,3 +43,10 @@ class Questions:
         place = bisect(self._templates, prompt)
         nearest = self._templates[max(place - 1, 0) : place + 1]
         return prompt[: 1 + max((common_length(prompt, template) for template in nearest), default=0)]
+
+
+def joined_keys(guessed_prompts: Collection[str]) -> dict[int, int]:
+    """From the key of each prompt with no marked end, to one that the prompts on its question share."""
+    # The caution of a split would join most prompts that merely begin alike.
+    questions = Questions(guessed_prompts, most_openings=1)
+    return {text_key(prompt): text_key(questions.group_of(prompt)) for prompt in sorted(guessed_prompts)}

@@ -11,6 +11,7 @@ from datasets import Dataset
 from ..config import PPPOConfig
 from ..data import DataSettings
 from ..data.columns import IMAGE_COLUMNS
+from ..data.questions import joined_keys
 from ..data.reader import SAMPLE_SIZE, RowReader, first_rows, plain
 from ..data.settings import as_dict
 from ..data.sources import Source
@@ -75,9 +76,12 @@ def labels_of(dataset: Dataset, settings: Mapping[str, Any], name: str) -> Label
     row_settings = DataSettings(**{k: settings.get(k) for k in ("dataset_columns", "label_column", "label_mapping")})
     reader = RowReader.find(first_rows(dataset, name), row_settings, name)
     prompts: list[int] = []
+    guessed: set[str] = set()
     shares: list[list[float]] = []
     for table in dataset.with_format("arrow").iter(SAMPLE_SIZE):
         pairs, added = reader.read_table(table, dataset.features, range(len(prompts), len(prompts) + len(table)))
         prompts += [pair.prompt_key() for pair in pairs]
+        guessed |= {pair.question for pair in pairs if pair.prompt_end_is_guessed}
         shares += added.get("label_shares") or [[1.0, 0.0, 0.0]] * len(pairs)
-    return Labels(np.array(prompts, np.int64), np.array(shares))
+    joined = joined_keys(guessed)
+    return Labels(np.array([joined.get(key, key) for key in prompts], np.int64), np.array(shares))
