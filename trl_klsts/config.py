@@ -1,6 +1,5 @@
 """`PPPOConfig`: TRL's `DPOConfig` with the objective, data and speed fields of this package."""
 
-import json
 from dataclasses import dataclass, field, fields
 from functools import wraps
 from typing import Any, Self
@@ -9,6 +8,7 @@ from transformers.utils import is_torch_bf16_gpu_available, is_torch_xla_availab
 from trl import DPOConfig
 
 from .data import DataSettings
+from .data.settings import as_dict
 from .dialects import translate
 from .notices import notice
 from .objectives.build import OBJECTIVE_FIELDS
@@ -93,10 +93,7 @@ class PPPOConfig(DPOConfig, ObjectiveSettings, DataSettings):  # type: ignore[mi
     def _resolve_own_fields(self) -> None:
         for name in _DICT_FIELDS:
             if isinstance(text := getattr(self, name), str):
-                try:
-                    setattr(self, name, json.loads(text))
-                except json.JSONDecodeError:
-                    raise ValueError(f'`{name}` must be a mapping, such as {{"key": 1}}, not {text!r}.') from None
+                setattr(self, name, as_dict(name, text) or None)
         self.check_data_settings()
         if self.reference_cache_dir is not None and not self.reference_cache:
             raise ValueError("`reference_cache_dir` is set, but `reference_cache` is off.")

@@ -26,11 +26,7 @@ from .notices import notice
 from .scoring.scorer import Scorer
 from .scoring.support import has_dropout, has_own_forward, packing_obstacle
 from .training.ahead import ScoringAhead
-from .training.batches import (
-    COLUMN_OF_SETTING,
-    INDEX_COLUMN,
-    CollatorWithColumns,
-)
+from .training.batches import COLUMN_OF_SETTING, INDEX_COLUMN, CollatorWithColumns
 from .training.checkpoint_resuming import Resuming
 from .training.engines import keep_batches_whole_and_even
 from .training.loss_plan import plan_losses
@@ -40,7 +36,8 @@ from .training.passes import Planner, has_only_data_parallel_ranks
 from .training.prediction import PairScores
 from .training.ranks import in_turn, take_first_ranks_weights
 from .training.reference import Reference
-from .training.reference_model import Deferred, choose_reference, is_sharded
+from .training.reference_model import Deferred, choose_reference
+from .training.sharding import is_sharded
 from .training.tally import Tally
 
 _TEXT_ONLY_SETTINGS = (

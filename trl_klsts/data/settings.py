@@ -15,7 +15,7 @@ def as_dict(key: str, value: object) -> dict[Any, Any]:
         try:
             value = json.loads(value)
         except json.JSONDecodeError as error:
-            raise ValueError(f"`{key}` is not valid JSON ({error}): {value!r}.") from None
+            raise ValueError(f"`{key}` must be a mapping, and is not valid JSON ({error}): {value!r}.") from None
     if value is not None and not isinstance(value, dict):
         raise ValueError(f"`{key}` must be a mapping, not {value!r}.")
     return value or {}

@@ -12,7 +12,7 @@ from ..objectives.methods import METHODS
 from ..objectives.registry import name_of
 from ..reports import UNTRAINED
 from ..spelling import require_known
-from ..training.loss_plan import STOCK_LOSSES
+from ..training.stock_options import STOCK_LOSSES
 from . import keys
 from .arguments import typed
 

@@ -5,12 +5,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..atomic import write_atomically
 from ..notices import notice
 from ..objectives.build import OBJECTIVE_FIELDS
 from ..objectives.registry import name_of
 from ..recipes.check_report import settings_as_yaml
 from ..recipes.request import Request
-from ..reports.files import write_atomically
 from ..training.record_objective import as_plain_data
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
+from ..atomic import write_atomically
 from ..reports import Scores
-from ..reports.files import write_atomically
 
 _OUTCOME, _SCORES = "outcome.json", "scores"
 

@@ -5,9 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ..atomic import write_atomically
 from ..notices import notice
 from .caveats import caveats
-from .files import write_atomically
 from .page import as_html
 from .report import Report
 from .results import Result

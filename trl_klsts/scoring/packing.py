@@ -95,7 +95,7 @@ def _trie_attention(
     module.config._attn_implementation = mask.backend  # flash attention reads it to choose its library
     if kernel := proven_kernel(module, query, value, mask, **options):
         return kernel(module, query, key, value, mask, **options), None
-    needs_eager = mask.backend == "eager" or options.get("softcap") is not None or options.get("s_aux") is not None
+    needs_eager = mask.backend == "eager" or options.get("softcap") is not None
     return attend_by_branch(module, query, key, value, mask, "eager" if needs_eager else "sdpa", **options), None
 
 

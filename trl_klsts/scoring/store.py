@@ -15,6 +15,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from ..atomic import write_atomically
 from ..notices import notice
 from .rows import Row
 
@@ -64,16 +65,13 @@ class ScoreStore:
             "checksums": np.array([_checksum(*entry) for entry in entries.items()], np.uint32),
             "scores": np.concatenate(list(entries.values())),
         }
-        unfinished = self.folder / f"{uuid.uuid4().hex}.partial"
+        path = self.folder / f"{uuid.uuid4().hex}.safetensors"
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            unfinished.write_bytes(save(content, {"format_version": str(FORMAT_VERSION)}))
-            unfinished.rename(unfinished.with_suffix(".safetensors"))
+            write_atomically(path, save(content, {"format_version": str(FORMAT_VERSION)}))
         except OSError as error:
             self.writable = False
             notice(f"The reference cache cannot be written ({error}). Training goes on without it.")
-            with suppress(OSError):
-                unfinished.unlink()
             return
         self.refresh()
         self._unsaved = {key: scores for key, scores in self._unsaved.items() if self._read(key) is None}

@@ -11,7 +11,7 @@ from .batches import read_pairs, rows_of
 from .loading import order_by_prompt
 from .loops import PassLoops
 from .overrides import replaced
-from .reference_model import is_sharded
+from .sharding import is_sharded
 
 
 class ScoringAhead(PassLoops):

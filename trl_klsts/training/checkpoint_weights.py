@@ -9,8 +9,10 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, distribute_tensor
+
+from .sharding import reshard
 
 
 def whole_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
@@ -42,9 +44,7 @@ def load_weights(model: Any, path: Path) -> None:
 
 @contextmanager
 def _named_weights(model: Any) -> Iterator[Iterator[tuple[str, Tensor]]]:
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()  # a forward pass leaves temporary whole copies in the place of some weights
+    reshard(model)
     is_fsdp1 = isinstance(model, FullyShardedDataParallel)
     with FullyShardedDataParallel.summon_full_params(model, offload_to_cpu=True) if is_fsdp1 else nullcontext():
         yield model.named_parameters()

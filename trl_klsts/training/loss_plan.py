@@ -6,25 +6,14 @@ from numbers import Real
 from typing import Any
 
 import trl
-from packaging.version import Version
 
 from ..objectives import Objective, build_objective
 from ..objectives.build import OBJECTIVE_FIELDS, TRL_FIELDS, check_number, method_named, unread_field
 from ..objectives.length import Product
 from ..objectives.methods import METHODS
-from ..objectives.modifiers import DIVERGENCES
 from ..spelling import require_known
-
-_TAKE_F_DIVERGENCE = ("sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "robust", "discopop", "sft", "udpo")
-_SORTING = ("aot", "aot_unpaired")
-_TAKE_SMOOTHING = ("exo_pair", "robust", "udpo", *_SORTING)
-STOCK_LOSSES = tuple(
-    name
-    for name in (*_TAKE_F_DIVERGENCE, *_SORTING, "nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down")
-    if name != "udpo" or Version(trl.__version__) >= Version("1.20")
-)
-STOCK_BETA = 0.1
-_COLUMNS = ("label_column", "margin_column", "weight_column")
+from .batches import COLUMN_OF_SETTING
+from .stock_options import SORTING, STOCK_BETA, STOCK_LOSSES, TAKE_SMOOTHING, check_stock_options, options_in_force
 
 
 class DefaultBeta(float):
@@ -47,7 +36,7 @@ class Term:
     @property
     def couples_pairs(self) -> bool:
         """Whether a pair's loss depends on the others in its micro-batch, by sorting or by a mean over tokens."""
-        return self.name in (*_SORTING, "sft") if self.objective is None else self.objective.nll_weight > 0
+        return self.name in (*SORTING, "sft") if self.objective is None else self.objective.nll_weight > 0
 
     def __str__(self) -> str:
         text = str(self.objective or f"{self.name}(beta={self.beta:.12g})")
@@ -108,7 +97,7 @@ def plan_losses(settings: Any, tie_share: float | None = None) -> LossPlan:
         require_known("loss_type", name, [*METHODS, *STOCK_LOSSES])
     weights = _checked_weights(settings.loss_weights, names)
     given = {name: value for name in OBJECTIVE_FIELDS if (value := getattr(settings, name)) is not None}
-    columns = {name: value for name in _COLUMNS if (value := getattr(settings, name, None))}
+    columns = {name: value for name in COLUMN_OF_SETTING if (value := getattr(settings, name, None))}
     shared = {name: getattr(settings, name) for name in TRL_FIELDS}
     if isinstance(shared["beta"], DefaultBeta):
         shared["beta"] = None
@@ -126,7 +115,7 @@ def plan_losses(settings: Any, tie_share: float | None = None) -> LossPlan:
             raise unread_field(field, names)
     stock = [name for name in names if name not in ours]
     _check_columns(columns, given, stock, smoothed)
-    _check_stock_options(settings, stock, given)
+    check_stock_options(settings, stock, given)
 
     terms = []
     for name, weight in zip(names, weights, strict=True):
@@ -143,7 +132,7 @@ def plan_losses(settings: Any, tie_share: float | None = None) -> LossPlan:
                 raise ValueError("`margin_column` cannot be combined with ties, where `tie_threshold` is the margin.")
             objective = replace(objective, margin=0.0)
         terms.append(Term(name, weight, objective.scale if method.beta_weighs_loss else objective.beta, objective))
-    options = _options_in_force(settings, stock) | columns
+    options = options_in_force(settings, stock) | columns
     return LossPlan(tuple(terms), options, tuple(_notices(settings, terms)), given)
 
 
@@ -175,40 +164,10 @@ def _check_columns(columns: dict[str, Any], given: dict[str, Any], stock: list[s
         raise ValueError("Both `margin` and `margin_column` are set. Keep one.")
 
 
-def _check_stock_options(settings: Any, stock: list[str], given: dict[str, Any]) -> None:
-    """Raise now what TRL would raise once the model has loaded."""
-    require_known("f_divergence_type", settings.f_divergence_type, DIVERGENCES)
-    for name in stock:
-        if settings.f_divergence_type != "reverse_kl" and name not in _TAKE_F_DIVERGENCE:
-            raise ValueError(f"`f_divergence_type` is not defined for `loss_type` {name}. Remove it.")
-        if settings.use_weighting and name in _SORTING:
-            raise ValueError(f"`use_weighting` is not defined for `loss_type` {name}, which sorts the pairs.")
-        if name == "exo_pair" and not settings.label_smoothing:
-            raise ValueError("`loss_type` exo_pair needs a `label_smoothing` above 0, such as 0.001.")
-        if name in ("robust", "udpo"):
-            check_number("label_smoothing", settings.label_smoothing)
-        if name != "sft" and settings.beta == 0:
-            raise ValueError(f"`beta` is 0, so `loss_type` {name} would have no finite gradient. Set it above 0.")
-        if name != "sft" and given.get("reference_free"):
-            raise ValueError(f"`reference_free` is set, but `loss_type` {name} always uses a reference model.")
-
-
-def _options_in_force(settings: Any, stock: list[str]) -> dict[str, Any]:
-    in_force = {
-        "label_smoothing": settings.label_smoothing and set(stock) & set(_TAKE_SMOOTHING),
-        "ld_alpha": stock and settings.ld_alpha is not None,
-        "f_divergence_type": stock and settings.f_divergence_type != "reverse_kl",
-        "f_alpha_divergence_coef": stock and settings.f_divergence_type == "alpha_divergence",
-        "discopop_tau": "discopop" in stock,
-        "use_weighting": settings.use_weighting,
-    }
-    return {name: getattr(settings, name) for name, applies in in_force.items() if applies}
-
-
 def _notices(settings: Any, terms: list[Term]) -> list[str]:
     names = [term.name for term in terms]
     unread = {
-        "label_smoothing": not any(term.objective or term.name in _TAKE_SMOOTHING for term in terms),
+        "label_smoothing": not any(term.objective or term.name in TAKE_SMOOTHING for term in terms),
         "discopop_tau": "discopop" not in names,
         "f_alpha_divergence_coef": settings.f_divergence_type != "alpha_divergence",
         "f_divergence_type": names == ["sft"],

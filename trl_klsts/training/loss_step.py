@@ -9,13 +9,7 @@ from torch import Tensor
 from ..data import Audit
 from ..scoring.scorer import Scorer
 from .batch_loss import batch_loss
-from .batches import (
-    INDEX_COLUMN,
-    model_inputs,
-    pair_count,
-    read_pairs,
-    rows_of,
-)
+from .batches import INDEX_COLUMN, model_inputs, pair_count, read_pairs, rows_of
 from .loops import LOSS_PART, PassLoops
 from .loss_plan import LossPlan, plan_losses
 from .passes import Pass

@@ -4,11 +4,12 @@ Later releases may add keys without a new version, so unknown keys are passed ov
 """
 
 import json
-import os
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin
+
+from ..atomic import write_atomically
 
 RECORD_NAME = "trl_klsts.json"
 FORMAT_VERSION = 1
@@ -77,10 +78,8 @@ def read_record(folder: str | Path) -> Record | None:
 
 
 def write_record(folder: str | Path, record: Record) -> None:
-    unfinished = Path(folder, f"_{RECORD_NAME}")
     content = {"format_version": FORMAT_VERSION, **asdict(record)}
-    unfinished.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-    os.replace(unfinished, Path(folder, RECORD_NAME))
+    write_atomically(Path(folder, RECORD_NAME), f"{json.dumps(content, indent=2)}\n".encode())
 
 
 def _parsed(kind: Any, value: Any, key: str) -> Any:

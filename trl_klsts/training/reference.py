@@ -20,7 +20,7 @@ from ..scoring.scorer import Scorer
 from ..scoring.store import ScoreStore, cache_folder, key_of
 from ..scoring.support import depends_on_batch_length, has_dropout
 from .ranks import in_turn
-from .reference_model import reshard, splits_weights
+from .sharding import reshard, splits_weights
 
 _SAVE_EVERY_SECONDS = 30
 # Hashing weights takes about as long as a GPU needs to score this many pairs, whatever the model's size.
@@ -141,7 +141,9 @@ class Reference:
     def _scores(self, rows: Sequence[Row], may_run: bool) -> list[Any]:
         store = self._open()
         keys = [key_of(row) for row in rows]
-        found: dict[bytes, Any] = {key: self._on_device.get(key, store.get(key)) for key in keys}
+        found: dict[bytes, Any] = {
+            key: self._on_device[key] if key in self._on_device else store.get(key) for key in keys
+        }
         missing = {key: row for key, row in zip(keys, rows, strict=True) if found[key] is None and row is not FILLER}
         if missing and not may_run:
             raise ValueError(

@@ -4,13 +4,12 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from accelerate.utils import DistributedType, parse_flag_from_env
 from peft import PeftModel
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from trl.trainer.utils import create_model_from_path
 
 from ..scoring.support import language_model_of
+from .sharding import is_sharded
 
 
 class Deferred(nn.Module):
@@ -35,30 +34,6 @@ def choose_reference(model: Any, ref_model: Any, args: Any, peft_config: Any, sc
         return Deferred()
     # TRL loads the reference from disk, which is right only if the policy comes from there unchanged.
     return None if isinstance(model, str) else Deferred(_frozen_copy)
-
-
-def is_sharded(args: Any) -> bool:
-    """Whether an engine takes over the weights, so that the policy cannot run until that has prepared it."""
-    return (
-        bool(args.fsdp)
-        or parse_flag_from_env("ACCELERATE_USE_FSDP")  # until the trainer is built, the only sign of a launcher's FSDP
-        or args.distributed_state.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)
-        or args.deepspeed_plugin is not None
-    )
-
-
-def splits_weights(trainer: Any) -> bool:
-    """Whether each rank holds only a part of the weights, so that every forward pass is a collective call."""
-    return trainer.is_fsdp_enabled or (
-        trainer.is_deepspeed_enabled and trainer.accelerator.state.deepspeed_plugin.zero_stage == 3
-    )
-
-
-def reshard(model: nn.Module) -> None:
-    """FSDP2 keeps some weights gathered until a backward pass, which a reference never has."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
 
 
 def _adapter_holds_all_changes(model: Any, peft_config: Any) -> bool:
