@@ -104,7 +104,7 @@ def test_faults_end_with_a_message(cli, tiny_run, words, message):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--gradient_accumulation_steps 0", "must be at least 1"),
+        ("--lr_scheduler_type warmup_stable_decay", "'num_decay_steps' in `lr_scheduler_kwargs`"),
         ("--dataset_train_split train[:0]", "no rows in the split 'train[:0]'"),
         ('--dataset_mixture {"datasets":["a"]}', "each with an `id`"),
         ('--model_init_kwargs {"foo":1}', "`model_init_kwargs` cannot hold `foo`"),

@@ -26,6 +26,7 @@ _OWN_LAUNCH = "TRL_KLSTS_LAUNCHED"
 # Set by torchrun and deepspeed, by accelerate's one-process launcher, and by two MPI families.
 _LAUNCHER_VARIABLES = ("LOCAL_RANK", "ACCELERATE_DYNAMO_USE_FULLGRAPH", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _OURS_TO_SET = {"help", "module", "no_python", "run_path", "env"}
+_PROCESS_COUNTS = ("num_processes", "nproc_per_node")
 
 
 def is_own_worker() -> bool:
@@ -70,6 +71,9 @@ def needs_launcher(options: dict[str, Any], settings: dict[str, Any]) -> bool:
 def launch_arguments(options: dict[str, Any], use_cpu: bool) -> tuple[str, list[str]]:
     """The launcher that `options` are for, and its arguments. This checks them and starts nothing."""
     options = dict(options)
+    for key in _PROCESS_COUNTS:
+        if isinstance(options.get(key), int) and options[key] < 1:
+            raise ValueError(f"`{key}` must be at least 1; it is {options[key]}.")
     if "accelerate_config" in options:
         if "config_file" in options:
             raise ValueError("`accelerate_config` and `config_file` both name the launcher's config. Keep one.")
@@ -111,7 +115,7 @@ def launch(options: dict[str, Any], use_cpu: bool, words: Sequence[str]) -> int:
 def _require_devices(options: dict[str, Any], devices: int) -> None:
     if not devices or options.keys() & {"accelerate_config", "config_file"}:  # A config may span several machines.
         return
-    for key in ("num_processes", "nproc_per_node"):
+    for key in _PROCESS_COUNTS:
         if isinstance(options.get(key), int) and options[key] > devices * options.get("num_machines", 1):
             raise ValueError(f"`{key}` is {options[key]}, but this machine has {devices} GPU(s).")
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 _UNEXPECTED_ARGUMENT = re.compile(r"unexpected keyword argument '(\w+)'")
+_MISSING_FROM_SCHEDULE = re.compile(r"get_\w+_schedule\w*\(\) missing .*: (.*)")
 
 
 @contextmanager
@@ -27,8 +28,10 @@ def _explanation(error: Exception, settings: dict[str, Any]) -> str | None:
             "A token or a position lies beyond a model's embeddings. Check that the model and any `ref_model` were "
             "made for this tokenizer, and that `max_length` is within their context length."
         )
+    if isinstance(error, TypeError) and (match := _MISSING_FROM_SCHEDULE.match(str(error))):
+        return f"This `lr_scheduler_type` needs {match[1]} in `lr_scheduler_kwargs`."
     if isinstance(error, TypeError) and (match := _UNEXPECTED_ARGUMENT.search(str(error))):
         for key, value in settings.items():
-            if key.endswith("_kwargs") and isinstance(value, dict) and match[1] in value:
+            if key.endswith(("_kwargs", "_config")) and isinstance(value, dict) and match[1] in value:
                 return f"`{key}` cannot hold `{match[1]}` here: {error}."
     return None

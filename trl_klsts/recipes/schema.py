@@ -96,4 +96,6 @@ def _hints() -> dict[str, Any]:
         if choices := tuple(entry.metadata.get("choices", ())):
             names: Any = Literal[choices]
             hints[name] = names | None if isinstance(None, hints[name]) else names
+        elif name.endswith("_kwargs"):  # Their annotations allow text only so that a command line can give JSON.
+            hints[name] = dict | None
     return hints | _WIDER_HINTS

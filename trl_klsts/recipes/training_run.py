@@ -12,6 +12,7 @@ from ..config import PPPOConfig
 from ..notices import notice
 from ..spelling import require_known
 from ..trainer import PPPOTrainer
+from .checks import check_optimizer_arguments
 from .launcher import device_count
 from .library_errors import explaining_mistakes
 from .loading import model_arguments
@@ -23,6 +24,7 @@ def run_training(recipe: Recipe, data: tuple[Any, Any] | None = None) -> None:
     model_id = recipe.model_id
     config = _config(recipe)
     _require_trackers(config)
+    check_optimizer_arguments(config)
     if config.device.type == "cpu" and (config.fsdp or os.environ.get("ACCELERATE_USE_FSDP") == "true"):
         notice("FSDP has no effect without a GPU: each process holds the whole model.")
     with config.main_process_first(desc="loading the data"):
@@ -46,6 +48,8 @@ def run_training(recipe: Recipe, data: tuple[Any, Any] | None = None) -> None:
     trainer.accelerator.wait_for_everyone()
     if config.push_to_hub:
         trainer.push_to_hub(dataset_name=_hub_dataset(recipe))
+    if trainer.state.max_steps == 1 and config.warmup_steps and config.lr_scheduler_type != "constant":
+        notice("The run's only step had the learning rate at which `warmup_steps` starts, which is usually 0.")
     notice(f"Trained {model_id} and saved the result in {config.output_dir}.")
     trainer.end()
 
