@@ -31,7 +31,8 @@ def test_losses_lists_each_name_with_its_formula(cli):
 def test_settings_describes_ours_and_trls(cli):
     listing = cli("settings", "margin", "lora_r").out
     assert "margin: a number (default: None)" in listing and "lora_r: a whole number (default: 16)" in listing
-    assert cli("settings", "no such thing").code == 2
+    assert cli("settings", "margin", "no such thing").code == 2
+    assert cli("settings", "--max-steps").out.startswith("max_steps: ")
 
 
 def test_settings_only_needs_no_network_gpu_or_extra_package(resolved, recipe, monkeypatch):
@@ -71,6 +72,8 @@ def test_settings_only_fills_in_the_methods_defaults(resolved):
         "env: {PGPASSWORD: made-up, GITHUB_PAT: made-up}",
         "env: {A_URI: 'https://me:made-up@example.invalid', B_URI: 'https://example.invalid/?a=1&token=made-up'}",
         "model_init_kwargs: {token: made-up}",
+        "datasets: [{path: json, data_files: ['https://me:made-up@example.invalid/pairs.jsonl']}]",
+        "dataset_id_or_path: https://me:made-up@example.invalid/pairs.jsonl",
         "hub_token: [made-up]",
         "hub_token: 'made-up",
         "hub_tokn: made-up",

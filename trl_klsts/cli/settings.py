@@ -9,10 +9,11 @@ from ..spelling import did_you_mean
 
 
 def run(words: list[str]) -> int:
-    names = sorted(name for name in FIELDS if not words or any(word.lstrip("-") in name for word in words))
-    if not names:
-        raise ValueError(f"No setting has {words[0]!r} in its name.{did_you_mean(words[0], FIELDS)}")
-    for name in names:
+    words = [word.lstrip("-").replace("-", "_") for word in words]
+    for word in words:
+        if not any(word in name for name in FIELDS):
+            raise ValueError(f"No setting has {word!r} in its name.{did_you_mean(word, FIELDS)}")
+    for name in sorted(name for name in FIELDS if not words or any(word in name for word in words)):
         field = FIELDS[name]
         default = field.default if field.default_factory is MISSING else field.default_factory()
         print(f"{name}: {describe(hint_of(name))} (default: {default!r})")

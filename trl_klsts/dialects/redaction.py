@@ -16,7 +16,9 @@ def is_secret(name: str) -> bool:
 
 
 def holds_secret(name: str, value: object) -> bool:
-    """Whether `value` is text under a secret's name, or a URL with credentials under any name."""
+    """Whether `value` is text under a secret's name, or a URL with credentials under any name, or lists one."""
+    if isinstance(value, list | tuple):
+        return any(holds_secret(name, item) for item in value)
     if not isinstance(value, str):
         return False
     parameters = _URL_PARAMETER.findall(value) if "://" in value else []

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from .redaction import is_secret
+from .redaction import holds_secret
 
 
 class Translation:
@@ -35,7 +35,7 @@ class Translation:
                 return
         holder[entry or field] = value
         self._sources[target] = source
-        self.say(f"`{source}` becomes `{target}`" + ("." if is_secret(target) else f": {value!r}."))
+        self.say(f"`{source}` becomes `{target}`" + ("." if holds_secret(target, value) else f": {value!r}."))
 
     def drop(self, source: str, reason: str) -> None:
         self.say(f"`{source}` has no effect: {reason}.")
