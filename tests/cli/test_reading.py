@@ -135,6 +135,10 @@ def test_a_trl_dpo_command_line_gives_trls_values(recipe):
         ("seed: 1", "--surrogate_kwargs {a", ["`surrogate_kwargs`"]),
         ("seed: 1", "--config other.yaml", ["one recipe"]),
         ("torch_dtype: null\noutput_dir: data/zephyr-orpo", "", ["--loss_type orpo"]),
+        ("torch_dtype: null\noutput_dir: llama-orpo-dpo-mix-7k", "", ["--loss_type orpo", "--loss_type sigmoid"]),
+        ("max_prompt_length: 512\nrun_name: dpo\nhub_model_id: us/cpo-7b", "", ["--loss_type cpo"]),
+        ("max-steps: 1\nmax_steps: 2", "", ["`max-steps` and `max_steps`"]),
+        ("seed: 1", "--env", ["`--env` needs a value"]),
     ],
 )
 def test_faults_end_with_a_message_that_names_them(cli, recipe, text, words, parts):
@@ -145,8 +149,8 @@ def test_faults_end_with_a_message_that_names_them(cli, recipe, text, words, par
 
 
 def test_variables_are_set_as_written(resolved, recipe):
-    resolved(recipe("env: {KLSTS_A: 010, KLSTS_B: true, KLSTS_C: $HOME}"), "--env", "{KLSTS_D: 1}")
-    assert [os.environ[f"KLSTS_{name}"] for name in "ABCD"] == ["010", "true", "$HOME", "1"]
+    resolved(recipe("env: {KLSTS_A: 010, KLSTS_B: true, KLSTS_C: $HOME}"), "--env", "{KLSTS_D: 010, KLSTS_E: no}")
+    assert [os.environ[f"KLSTS_{name}"] for name in "ABCDE"] == ["010", "true", "$HOME", "010", "no"]
 
 
 def test_variables_that_hold_no_secret_are_printed(resolved, recipe):
@@ -166,10 +170,17 @@ def test_the_command_line_overrides_model_init_kwargs(recipe, dtype):
     assert read(path, "--model_revision", "b")["model_init_kwargs"]["dtype"] == "bfloat16"
 
 
-def test_a_recipe_named_after_two_methods_is_questioned(cli, recipe):
-    result = cli("check", recipe("torch_dtype: null\noutput_dir: llama-orpo-dpo-mix-7k"), "--settings_only")
+def test_a_recipe_that_trl_dpo_runs_is_only_questioned_about_its_name(cli, recipe):
+    result = cli("check", recipe("dtype: null\noutput_dir: llama-orpo-dpo-mix-7k"), "--settings_only")
     assert result.code == 0
     assert "--loss_type orpo" in result.notices
+
+
+@pytest.mark.parametrize("words", ["--loss_type sigmoid", "--objectives sigmoid orpo"])
+def test_naming_the_methods_settles_the_question(cli, recipe, words):
+    result = cli("check", recipe("torch_dtype: null", "dpo-or-orpo.yaml"), "--settings_only", *words.split())
+    assert result.code == 0
+    assert "named after" not in result.notices
 
 
 def test_every_old_key_has_a_type():

@@ -47,10 +47,12 @@ def read_recipe(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not a valid recipe: {_without_excerpt(error)}{_invisible_cause(text)}") from None
 
 
-def read_value(text: str) -> Any:
-    """One value in YAML or JSON."""
+def read_value(text: str, as_written: bool = False) -> Any:
+    """One value in YAML or JSON. With `as_written`, its scalars stay text."""
     try:
-        return yaml.load(text, _Loader)
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        return root and loader.construct_document(_as_written(root, whole=True) if as_written else root)
     except yaml.YAMLError as error:
         raise ValueError(_without_excerpt(error)) from None
 

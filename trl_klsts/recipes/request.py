@@ -31,9 +31,11 @@ class Request:
         path = Path(paths[0]).expanduser() if paths else None
         recipe = read_recipe(path) if path else {}
         environment = _variables(recipe.pop("env", None))
+        if overrides.get("env") == []:
+            raise ValueError("`--env` needs a value, such as '{NAME: value}'.")
         for word in overrides.pop("env", []):
-            environment |= _variables(read_value(word))
-        return cls(path, {_spelling(key): value for key, value in recipe.items()}, overrides, environment)
+            environment |= _variables(read_value(word, as_written=True))
+        return cls(path, _respelt(recipe), overrides, environment)
 
     def enter(self) -> None:
         """Set the recipe's variables, and let it name the user's modules.
@@ -62,6 +64,13 @@ def _split(words: Sequence[str]) -> tuple[list[str], dict[str, Words]]:
 
 def _spelling(key: str) -> str:
     return key.replace("-", "_")
+
+
+def _respelt(recipe: dict[str, Any]) -> dict[str, Any]:
+    for key in recipe:
+        if key != _spelling(key) and _spelling(key) in recipe:
+            raise ValueError(f"`{key}` and `{_spelling(key)}` are the same setting. Keep one of them.")
+    return {_spelling(key): value for key, value in recipe.items()}
 
 
 def _variables(block: Any) -> dict[str, str]:

@@ -29,6 +29,8 @@ _LOADING_SETTINGS = {
     "trust_remote_code": ("trust_remote_code",),
 }
 _METHODS_WITHOUT_A_KEY = ("orpo", "cpo", "simpo")
+_OLDER_KEYS = KEYS.keys() - FIELDS.keys()
+_OLDER_KEYS |= {"max_prompt_length", "max_completion_length", "dataset_mixer", "dataset_mixture"}
 
 
 def resolve(request: Request, launcher_keys: Collection[str]) -> dict[str, Any]:
@@ -51,7 +53,7 @@ def resolve(request: Request, launcher_keys: Collection[str]) -> dict[str, Any]:
         notice("`dataset_name` has no effect beside `datasets`, as in TRL.")
     if settings.get("model_init_kwargs") and "model_init_kwargs" not in overrides:
         settings["model_init_kwargs"] = _loading_not_overridden(settings, overrides)
-    if "loss_type" not in settings:
+    if "loss_type" not in settings and not settings.get("objectives"):
         _question_unnamed_method(request)
     return settings
 
@@ -72,10 +74,8 @@ def _not_displaced(recipe: dict[str, Any], overrides: dict[str, Words]) -> dict[
     return kept
 
 
-def _loading_not_overridden(settings: dict[str, Any], overrides: Collection[str]) -> Any:
+def _loading_not_overridden(settings: dict[str, Any], overrides: Collection[str]) -> dict[str, Any]:
     """`model_init_kwargs` wins over the recipe's own settings, as in TRL, but must not over the command line."""
-    if not isinstance(settings["model_init_kwargs"], dict):
-        return settings["model_init_kwargs"]
     kept = dict(settings["model_init_kwargs"])
     for entry, names in _LOADING_SETTINGS.items():
         given = [name for name in names if name in overrides]
@@ -98,7 +98,7 @@ def _question_unnamed_method(request: Request) -> None:
         f"Add `--loss_type {methods[0]}`, or `--loss_type sigmoid` for DPO."
     )
     # A recipe that `trl dpo` runs must run here too, and one with older keys is not among those.
-    # A name with "dpo" in it too may mean either: "orpo-dpo-mix" is a data set that both methods train on.
-    if "dpo" not in words and any(key in KEYS and key not in FIELDS for key in request.recipe):
+    # A "dpo" among the names settles nothing: "orpo-dpo-mix" is a data set that both methods train on.
+    if request.recipe.keys() & _OLDER_KEYS:
         raise ValueError(message)
     notice(message)
