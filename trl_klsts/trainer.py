@@ -15,8 +15,10 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
     ProcessorMixin,
+    ProgressCallback,
     TrainerCallback,
 )
+from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from trl import DPOConfig
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 
@@ -152,7 +154,14 @@ class PPPOTrainer(Resuming, LossStep, ScoringAhead):
             with replaced(self, data_collator=collator, compute_metrics=None, _scored_rows=[]):
                 loader = self._get_dataloader(numbered, "Evaluation", self.args.eval_batch_size)
                 self.evaluation_loop(loader, "Evaluation", prediction_loss_only=True)
+                self._close_progress_bar()
                 return PairScores.from_rows(self._scored_rows, len(dataset), self.loss_plan)
+
+    def _close_progress_bar(self) -> None:
+        """Only the bar is told of the end, as a tracker would start a run to log it."""
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, ProgressCallback | DEFAULT_PROGRESS_CALLBACK):
+                callback.on_predict(self.args, self.state, self.control)
 
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: PPPOConfig, dataset_name: str) -> Any:
         prepare = partial(prepare_pairs, dataset, processing_class, args, dataset_name)

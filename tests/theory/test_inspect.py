@@ -4,6 +4,7 @@ import re
 import numpy as np
 import pytest
 import torch
+from IPython.core.formatters import DisplayFormatter
 from scipy.optimize import brentq
 from scipy.special import expit
 
@@ -159,3 +160,10 @@ def test_a_jump_or_a_vertical_tangent_is_not_lipschitz(psi, place):
 @pytest.mark.parametrize("psi", [torch.relu, lambda x: torch.sigmoid(1e4 * (x - 0.31))])
 def test_a_kink_or_a_steep_rise_is_lipschitz(psi):
     assert theory.inspect(**pmpo(psi)).lipschitz.holds
+
+
+def test_a_notebook_shows_the_verdicts_and_the_plot():
+    show = DisplayFormatter().format
+    found = theory.inspect("pppo")
+    assert show(found)[0]["text/plain"].splitlines()[1].split()[:2] == ["proper", "yes"]
+    assert show(theory.plot(found))[0]["image/png"]

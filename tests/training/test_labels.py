@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from transformers import ProgressCallback
 
 from tests.tiny import tiny_model, tiny_pairs
 from tests.training.runs import assert_same_run, logged, lora, make_trainer, trained
@@ -101,3 +102,9 @@ def test_columns_that_are_not_named_are_not_read(tmp_path):
 def test_what_cannot_use_ties_says_what_can(tmp_path, settings, message):
     with pytest.raises(ValueError, match=message):
         trained(tmp_path, **{"data": voted(), "label_column": "votes"} | settings)
+
+
+def test_scoring_pairs_leaves_no_progress_bar_open(tmp_path):
+    trainer = make_trainer(tmp_path, disable_tqdm=False)
+    trainer.score_pairs(tiny_pairs())
+    assert trainer.pop_callback(ProgressCallback).prediction_bar is None

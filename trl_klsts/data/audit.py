@@ -98,7 +98,7 @@ class Audit:
         ]
         if self.longer_wins is not None:
             sentences.append(f"The longer answer wins {self.longer_wins:.0%} of the time.")
-        if self.tie_share is not None:
+        if self.tie_share:
             sentences.append(f"Ties are {self.tie_share:.1%} of the labels.")
         if self.without_prompt:
             sentences.append(f"The prompt is empty in {self.without_prompt:,}.")

@@ -26,7 +26,7 @@ class HeldOut:
     longer_wins: float | None
 
 
-@dataclass
+@dataclass(repr=False)
 class Report:
     """`report[name]` is one of `results`. Printing it gives the tables."""
 
@@ -78,7 +78,7 @@ class Report:
             for group, points in groups.items()
         }
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         from .text import as_text  # It reads this class.
 
         return as_text(self)

@@ -14,7 +14,7 @@ from .unchecked import assemble
 from .verdict import Verdict
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Inspection:
     """`refusal` is why training refuses the objective, if it does. The verdicts leave out any NLL term."""
 
@@ -39,7 +39,7 @@ class Inspection:
         verdicts = {name: vars(verdict).copy() for name, verdict in self.verdicts.items()}
         return {"objective": str(self.objective), "refusal": self.refusal, "verdicts": verdicts}
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         lines = [str(self.objective)]
         lines += [f"  {name.replace('_', ' '):<16} {v.answer:<4} {v.evidence}" for name, v in self.verdicts.items()]
         if self.objective.nll_weight:

@@ -1,7 +1,9 @@
 """Plots of ψ, its gradient, F and G."""
 
+import io
 import os
 import textwrap
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -62,7 +64,14 @@ def plot(*objectives: Inspection | Objective | str, path: str | os.PathLike[str]
     figure.legend(loc="outside lower center", frameon=False, fontsize="small")
     if path is not None:
         figure.savefig(path, dpi=120)
+    # A notebook draws a bare figure only once pyplot has been set up.
+    vars(figure)["_repr_png_"] = partial(_as_png, figure)
     return figure
+
+
+def _as_png(figure: "Figure") -> bytes:
+    figure.savefig(content := io.BytesIO(), format="png")
+    return content.getvalue()
 
 
 def _reach(inspection: Inspection) -> float:

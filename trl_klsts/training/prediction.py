@@ -1,6 +1,6 @@
 """Each pair's own figures, in the order of its data set."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import torch
@@ -30,7 +30,7 @@ class PairScores:
     logps: Tensor
     ref_logps: Tensor
     lengths: Tensor
-    plan: LossPlan
+    plan: LossPlan = field(repr=False)
 
     @classmethod
     def from_rows(cls, rows: list[Tensor], count: int, plan: LossPlan) -> Self:
