@@ -14,7 +14,7 @@ NO_MODEL = ["--model_name_or_path", "./missing"]
         "--num_train_epochs 0",
         "--num_train_epochs -1",
         "--max_steps 0",
-        "--learning_rate 0",
+        "--learning_rate -1",
         "--lora_alpha 0 --use_peft",
         "--gradient_accumulation_steps 0",
         "--per_device_eval_batch_size 0",

@@ -66,6 +66,7 @@ def test_mistakes_are_refused_when_the_config_is_built(settings, message):
     [
         {"label_smoothing": 0.1, "loss_type": "hinge"},
         {"discopop_tau": 0.1},
+        {"label_smoothing_factor": 0.1},
         {"sync_ref_model": True, "loss_type": "simpo"},
     ],
 )

@@ -39,7 +39,7 @@ def _terms(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
     from ..objectives.build import OBJECTIVE_FIELDS, TRL_FIELDS, method_named, unread_field
     from ..objectives.methods import METHODS
     from ..spelling import require_known
-    from ..training.loss_plan import STOCK_LOSSES
+    from ..training.stock_options import STOCK_LOSSES
 
     names = settings.get("loss_type") or ["sigmoid"]
     for name in names:

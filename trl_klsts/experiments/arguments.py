@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from ..objectives.build import OBJECTIVE_FIELDS
 from ..recipes import launcher
-from ..recipes.request import Request, Words
+from ..recipes.request import Request, Words, read_variables
 from ..recipes.resolution import resolve
 from ..recipes.schema import FIELDS, hint_of
 from ..recipes.values import convert
@@ -39,7 +39,7 @@ class Arguments:
             raise TypeError(f"`recipe` must be a YAML file's path or a mapping, not a {type(recipe).__name__}.")
         request = Request.read([f"--config={os.fspath(recipe)}"] if isinstance(recipe, str | os.PathLike) else [])
         written = dict(recipe) if isinstance(recipe, Mapping) else {}
-        request.environment |= {name: str(value) for name, value in (written.pop("env", None) or {}).items()}
+        request.environment |= read_variables(written.pop("env", None))
         functions = {key: value for key, value in {**written, **overrides}.items() if _is_function(key, value)}
         request.recipe |= {key: _as_written(value) for key, value in written.items() if not _is_function(key, value)}
         for key, value in overrides.items():

@@ -22,11 +22,14 @@ _RANGES: dict[str, tuple[Callable[[float], bool], tuple[str, ...]]] = {
             *("gradient_accumulation_steps", "eval_accumulation_steps", "ref_model_sync_steps"),
         ),
     ),
-    "above 0, or nothing is trained": (lambda value: value > 0, ("num_train_epochs", "learning_rate", "lora_alpha")),
+    "above 0, or nothing is trained": (lambda value: value > 0, ("num_train_epochs", "lora_alpha")),
     "at least 1, or -1 to go by `num_train_epochs`": (lambda value: value != 0, ("max_steps",)),
     "at least 0": (
         lambda value: value >= 0,
-        ("seed", "test_split_seed", "weight_decay", "adam_epsilon", "neftune_noise_alpha", "dataloader_num_workers"),
+        (
+            *("seed", "test_split_seed", "learning_rate", "weight_decay", "adam_epsilon"),
+            *("neftune_noise_alpha", "dataloader_num_workers"),
+        ),
     ),
     "at least 0 and below 1": (lambda value: 0 <= value < 1, ("adam_beta1", "adam_beta2", "lora_dropout")),
     "between 0 and 1": (lambda value: 0 <= value <= 1, ("ref_model_mixup_alpha",)),

@@ -30,11 +30,11 @@ class Request:
             raise ValueError(f"Give one recipe, as `--config RECIPE.yaml`, not {paths}. Options start with `--`.")
         path = Path(paths[0]).expanduser() if paths else None
         recipe = read_recipe(path) if path else {}
-        environment = _variables(recipe.pop("env", None))
+        environment = read_variables(recipe.pop("env", None))
         if overrides.get("env") == []:
             raise ValueError("`--env` needs a value, such as '{NAME: value}'.")
         for word in overrides.pop("env", []):
-            environment |= _variables(read_value(word, as_written=True))
+            environment |= read_variables(read_value(word, as_written=True))
         return cls(path, _respelt(recipe), overrides, environment)
 
     def enter(self) -> None:
@@ -73,7 +73,7 @@ def _respelt(recipe: dict[str, Any]) -> dict[str, Any]:
     return {_spelling(key): value for key, value in recipe.items()}
 
 
-def _variables(block: Any) -> dict[str, str]:
+def read_variables(block: Any) -> dict[str, str]:
     if block is None:
         return {}
     if not isinstance(block, dict) or any(isinstance(value, dict | list) for value in block.values()):

@@ -168,6 +168,7 @@ def _notices(settings: Any, terms: list[Term]) -> list[str]:
     names = [term.name for term in terms]
     unread = {
         "label_smoothing": not any(term.objective or term.name in TAKE_SMOOTHING for term in terms),
+        "label_smoothing_factor": True,
         "discopop_tau": "discopop" not in names,
         "f_alpha_divergence_coef": settings.f_divergence_type != "alpha_divergence",
         "f_divergence_type": names == ["sft"],
