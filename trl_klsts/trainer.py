@@ -29,7 +29,7 @@ from .scoring.scorer import Scorer
 from .scoring.support import has_dropout, has_own_forward, packing_obstacle
 from .training.ahead import ScoringAhead
 from .training.batches import COLUMN_OF_SETTING, INDEX_COLUMN, CollatorWithColumns
-from .training.checkpoint_resuming import Resuming
+from .training.checkpoints.resuming import Resuming
 from .training.engines import keep_batches_whole_and_even
 from .training.loss_plan import plan_losses
 from .training.loss_step import LossStep

@@ -16,10 +16,10 @@ from transformers import TrainerCallback
 
 from tests.checkpoints.interrupting import SYNCED, Crash, assert_same_end, crashed, finished, names_in, saving_trainer
 from tests.tiny import tiny_pairs
-from trl_klsts.training import checkpoint_folders
-from trl_klsts.training.checkpoint_choice import choose_checkpoint
-from trl_klsts.training.checkpoint_defects import defect_of
-from trl_klsts.training.record import read_record
+from trl_klsts.training.checkpoints import folders
+from trl_klsts.training.checkpoints.choice import choose_checkpoint
+from trl_klsts.training.checkpoints.defects import defect_of
+from trl_klsts.training.saving.record import read_record
 
 
 def files_in(folder):
@@ -48,7 +48,7 @@ def test_a_crash_before_any_move_or_deletion_leaves_a_whole_checkpoint(tmp_path,
             trainer._save_checkpoint(trainer.model, None)
             survived = True
         assert all(files_in(path) == expected for path in run.glob("checkpoint-*"))
-        checkpoint_folders.tidy(run)
+        folders.tidy(run)
         assert files_in(choose_checkpoint(True, trainer.args)) == expected
         if survived:
             break

@@ -9,7 +9,7 @@ from typing import Any
 from ..recipes.recipe import Recipe
 from ..reports import Result
 from ..training.loss_plan import plan_losses
-from ..training.record_objective import describe_objective
+from ..training.saving.objective import describe_objective
 from . import keys
 from .digests import digest, model_digest, rounded
 from .entries import Variant, blaming

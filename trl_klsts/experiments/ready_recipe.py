@@ -11,7 +11,7 @@ from ..objectives.build import OBJECTIVE_FIELDS
 from ..objectives.registry import name_of
 from ..recipes.check_report import settings_as_yaml
 from ..recipes.request import Request
-from ..training.record_objective import as_plain_data
+from ..training.saving.objective import as_plain_data
 
 
 def plain_settings(settings: dict[str, Any]) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from pathlib import Path
 from ..recipes.recipe import Recipe
 from ..recipes.training_run import run_training
 from ..reports import Run, Scores
-from ..training.checkpoint_defects import defect_of
-from ..training.checkpoint_folders import checkpoints_in
+from ..training.checkpoints.defects import defect_of
+from ..training.checkpoints.folders import checkpoints_in
 from . import store
 from .memory import free_memory
 from .planning import PlannedRun

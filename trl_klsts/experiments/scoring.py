@@ -16,7 +16,7 @@ from ..reports import Scores
 from ..trainer import PPPOTrainer
 from ..training.loss_plan import LossPlan, plan_losses
 from ..training.prediction import PairScores
-from ..training.record_reference import describe_reference
+from ..training.saving.reference import describe_reference
 from . import keys
 from .memory import free_memory
 from .quiet import no_notices

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from transformers.trainer_utils import sort_checkpoints
 
-from .checkpoint_defects import defect_of
+from .defects import defect_of
 
 _SCRATCH = "_saving"
 _NAME = re.compile(r"checkpoint-(\d+)")

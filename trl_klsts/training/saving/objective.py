@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from ..data import DataSettings
-from ..data.chat_template import template_text
-from ..objectives import Objective
-from ..objectives.registry import name_of
-from .loss_plan import LossPlan
+from ...data import DataSettings
+from ...data.chat_template import template_text
+from ...objectives import Objective
+from ...objectives.registry import name_of
+from ..loss_plan import LossPlan
 from .record import ObjectiveRecord
 
 DATA_FIELDS = (*(field.name for field in fields(DataSettings)), "max_length", "truncation_mode")

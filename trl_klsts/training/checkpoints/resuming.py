@@ -9,17 +9,17 @@ from datasets import IterableDataset
 from trl import SyncRefModelCallback
 from trl.trainer.utils import global_then_local_main_first
 
-from ..notices import notice
-from .checkpoint_changes import data_change, objective_change, reference_change
-from .checkpoint_choice import choose_checkpoint
-from .checkpoint_defects import has_optimizer
-from .checkpoint_folders import staging_folder, tidy
-from .checkpoint_loading import Reloading
-from .checkpoint_weights import load_weights, save_weights
-from .checkpointing import Checkpointing
-from .passes import Planner
-from .record import ObjectiveRecord, Progress, read_record
-from .record_objective import as_plain_data
+from ...notices import notice
+from ..passes import Planner
+from ..saving.objective import as_plain_data
+from ..saving.record import ObjectiveRecord, Progress, read_record
+from ..whole_weights import load_weights, save_weights
+from .changes import data_change, objective_change, reference_change
+from .choice import choose_checkpoint
+from .defects import has_optimizer
+from .folders import staging_folder, tidy
+from .loading import Reloading
+from .writing import Checkpointing
 
 # In a folder of its own, since some servers load every safetensors file that lies beside a model's config.
 _MOVED_REFERENCE = "reference/weights.safetensors"

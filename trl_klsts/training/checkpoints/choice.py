@@ -6,9 +6,9 @@ from typing import Any
 
 from accelerate.utils import gather_object
 
-from ..notices import notice
-from .checkpoint_defects import defect_of
-from .checkpoint_folders import checkpoints_in
+from ...notices import notice
+from .defects import defect_of
+from .folders import checkpoints_in
 
 
 def choose_checkpoint(asked_for: bool | str | os.PathLike, args: Any) -> Path:

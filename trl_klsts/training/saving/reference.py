@@ -11,7 +11,7 @@ import xxhash
 from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
 
-from .checkpoint_weights import whole_weights
+from ..whole_weights import whole_weights
 from .record import ReferenceRecord
 
 _SAMPLES_PER_WEIGHT = 1024

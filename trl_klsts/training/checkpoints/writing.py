@@ -7,10 +7,10 @@ from typing import Any
 from accelerate.utils import gather_object
 from transformers.trainer import TRAINER_STATE_NAME
 
-from .checkpoint_defects import defect_of
-from .checkpoint_folders import checkpoint_name, checkpoints_in, flush, publish, rotate, staging_folder
-from .overrides import replaced
-from .saving import Saving
+from ..overrides import replaced
+from ..saving.model import Saving
+from .defects import defect_of
+from .folders import checkpoint_name, checkpoints_in, flush, publish, rotate, staging_folder
 
 
 class Checkpointing(Saving):

@@ -11,12 +11,12 @@ from safetensors.torch import save_model
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME
 from trl import DPOConfig, DPOTrainer
 
+from ..loss_plan import LossPlan
+from ..overrides import replaced
 from .card import record_objective
-from .loss_plan import LossPlan
-from .overrides import replaced
+from .objective import describe_objective
 from .record import ObjectiveRecord, Progress, Record, ReferenceRecord, write_record
-from .record_objective import describe_objective
-from .record_reference import describe_reference
+from .reference import describe_reference
 
 
 class Saving(DPOTrainer):

@@ -1,0 +1,1 @@
+"""Writing checkpoints that survive a kill, and resuming from them."""

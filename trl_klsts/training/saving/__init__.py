@@ -1,0 +1,1 @@
+"""Saving a model with the record of what it was trained on."""
