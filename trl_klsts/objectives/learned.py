@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..atomic import write_atomically
 from .numerics import precise, softplus
 from .potential import Potential
 from .potentials import Entropy, register_potential
@@ -103,15 +104,7 @@ class PiecewisePotential(Potential):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the JSON file that `potential: learned` reads."""
         content = {"kind": _KIND, "format": _FORMAT, "margins": self.margins, "logits": self.logits}
-        target = Path(path).expanduser()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        # A run that starts meanwhile finds the old file or the new one, never half of it.
-        draft = target.with_name(f"{target.name}.{os.getpid()}.tmp")
-        try:
-            draft.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_atomically(Path(path).expanduser(), f"{json.dumps(content, indent=1)}\n".encode())
 
     def _on(self, values: Tensor) -> _Pieces:
         if values.device not in self._pieces:
