@@ -80,3 +80,11 @@ def test_a_potential_that_abstains_by_itself_gets_no_negative_threshold():
     objective = build_objective("phipo", potential=lambda p: p**2 - 0.9 * p, tie_share=0.01)
     assert objective.ties.threshold == 0
     assert objective.probabilities(Z).sum(1).tolist() == pytest.approx([1] * len(Z))
+
+
+def test_an_argument_that_would_be_passed_over_is_refused():
+    z = torch.zeros(1)
+    with pytest.raises(ValueError, match="`label_smoothing` cannot be combined with `shares`"):
+        build_objective(label_smoothing=0.1).loss(z, shares=torch.tensor([[1.0, 0.0, 0.0]]))
+    with pytest.raises(ValueError, match="`margins` cannot be combined with ties"):
+        build_objective(tie_threshold=0.5).loss(z, margins=z)

@@ -102,7 +102,11 @@ class Objective:
 
     def loss(self, z: Tensor, shares: Tensor | None = None, margins: Tensor | None = None) -> Tensor:
         """Each pair's loss from its z. Without `shares` the chosen completion wins outright."""
+        if shares is not None and self.label_smoothing:
+            raise ValueError("`label_smoothing` cannot be combined with `shares`, which already are soft labels.")
         if self.ties is not None:
+            if margins is not None:
+                raise ValueError("`margins` cannot be combined with ties, where `tie_threshold` is the margin.")
             shares = z.new_tensor([1, 0, 0]) if shares is None else shares.to(z)
             return self.scale * self.ties.loss(z, shares)
         margin = self.margin if margins is None else margins.to(z)
