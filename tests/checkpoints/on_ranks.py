@@ -13,7 +13,7 @@ from tests.distributed.job import whole
 from tests.distributed.scenarios import SCENARIOS, scenario
 from tests.tiny import tiny_model
 from tests.training.runs import logged, lora
-from trl_klsts.training.saving.record import read_record
+from trl_klsts.training.record import read_record
 
 SAVING = {"save_strategy": "steps", "save_steps": 1, "max_steps": 3, "optim": "adamw_torch", "learning_rate": 1e-3}
 

@@ -10,7 +10,7 @@ from transformers import BitsAndBytesConfig
 from tests.checkpoints.interrupting import SYNCED, finished, saving_trainer
 from tests.tiny import tiny_model, tiny_pairs
 from tests.training.runs import lora
-from trl_klsts.training.saving.record import RECORD_NAME
+from trl_klsts.training.record import RECORD_NAME
 
 
 def adapted(seed):

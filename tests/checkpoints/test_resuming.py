@@ -12,7 +12,7 @@ from transformers import TrainerCallback
 from tests.checkpoints.interrupting import SYNCED, assert_same_end, crashed, finished, saving_trainer
 from tests.tiny import tiny_model, tiny_pairs
 from tests.training.runs import logged, lora, weights
-from trl_klsts.training.saving.record import read_record
+from trl_klsts.training.record import read_record
 
 ADAPTED = get_peft_model(tiny_model(), lora(init_lora_weights=False))
 RUNS = {

@@ -19,7 +19,7 @@ from tests.tiny import tiny_pairs
 from trl_klsts.training.checkpoints import folders
 from trl_klsts.training.checkpoints.choice import choose_checkpoint
 from trl_klsts.training.checkpoints.defects import defect_of
-from trl_klsts.training.saving.record import read_record
+from trl_klsts.training.record import read_record
 
 
 def files_in(folder):

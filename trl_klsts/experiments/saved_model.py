@@ -9,7 +9,7 @@ from typing import Any, Self
 from peft import PeftConfig
 from transformers.utils import cached_file, find_adapter_config_file
 
-from ..training.saving.record import RECORD_NAME, Record, read_record
+from ..training.record import RECORD_NAME, Record, read_record
 from . import keys
 
 

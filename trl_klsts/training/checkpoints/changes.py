@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
+from ..record import ObjectiveRecord, ReferenceRecord
 from ..saving.objective import DATA_FIELDS, same_signature
-from ..saving.record import ObjectiveRecord, ReferenceRecord
 
 
 def objective_change(then: ObjectiveRecord, now: ObjectiveRecord) -> str | None:

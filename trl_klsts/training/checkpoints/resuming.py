@@ -11,8 +11,8 @@ from trl.trainer.utils import global_then_local_main_first
 
 from ...notices import notice
 from ..passes import Planner
+from ..record import ObjectiveRecord, Progress, read_record
 from ..saving.objective import as_plain_data
-from ..saving.record import ObjectiveRecord, Progress, read_record
 from ..whole_weights import load_weights, save_weights
 from .changes import data_change, objective_change, reference_change
 from .choice import choose_checkpoint

@@ -13,9 +13,9 @@ from trl import DPOConfig, DPOTrainer
 
 from ..loss_plan import LossPlan
 from ..overrides import replaced
+from ..record import ObjectiveRecord, Progress, Record, ReferenceRecord, write_record
 from .card import record_objective
 from .objective import describe_objective
-from .record import ObjectiveRecord, Progress, Record, ReferenceRecord, write_record
 from .reference import describe_reference
 
 

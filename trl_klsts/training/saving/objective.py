@@ -13,7 +13,7 @@ from ...data.chat_template import template_text
 from ...objectives import Objective
 from ...objectives.registry import name_of
 from ..loss_plan import LossPlan
-from .record import ObjectiveRecord
+from ..record import ObjectiveRecord
 
 DATA_FIELDS = (*(field.name for field in fields(DataSettings)), "max_length", "truncation_mode")
 _TRL_LOSS_FIELDS = ("ld_alpha", "f_divergence_type", "f_alpha_divergence_coef", "discopop_tau", "use_weighting")

@@ -11,8 +11,8 @@ import xxhash
 from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
 
+from ..record import ReferenceRecord
 from ..whole_weights import whole_weights
-from .record import ReferenceRecord
 
 _SAMPLES_PER_WEIGHT = 1024
 # A device's rounding shows in the scales of 4-bit weights, if rarely, so few of those are read.

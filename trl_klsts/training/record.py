@@ -9,7 +9,7 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin
 
-from ...atomic import write_atomically
+from ..atomic import write_atomically
 
 RECORD_NAME = "trl_klsts.json"
 FORMAT_VERSION = 1
@@ -21,7 +21,7 @@ class ReferenceRecord:
 
     name: str | None  # a Hub name or an absolute path; None for a model that was built in memory
     revision: str | None
-    identity: str | None  # from `reference.identity_of`; None where the weights could not be read
+    identity: str | None  # from `saving.reference.identity_of`; None where the weights could not be read
     has_adapter: bool  # whether the policy's starting adapter is part of it
     sync: dict[str, Any] | None  # the settings of `sync_ref_model`
 
