@@ -33,14 +33,14 @@ class Workload:
     evaluate: bool = False
 
 
-def _public(name: str) -> str:
+def public_file(name: str) -> str:
     if "TRL_KLSTS_SHARED" not in os.environ:
         raise SystemExit(f"Set TRL_KLSTS_SHARED to a folder that has data/{name}.")
     return str(Path(os.environ["TRL_KLSTS_SHARED"], "data", name))
 
 
 def hh(count: int, seed: int) -> Dataset:
-    everything = Dataset.from_json(_public("hh_harmless_base_test.jsonl.gz"))
+    everything = Dataset.from_json(public_file("hh_harmless_base_test.jsonl.gz"))
     return Dataset.from_list(list(everything.shuffle(seed=seed).select(range(count))))
 
 
@@ -52,7 +52,7 @@ def hh_with_bos(count: int, seed: int) -> Dataset:
 def fine_grained(count: int, seed: int) -> Dataset:
     """All six comparisons of each question's four answers, shuffled. Ties are scored like the rest."""
     rng = random.Random(seed)
-    questions = json.loads(Path(_public("finegrained_qa_dev_feedback.json")).read_text())
+    questions = json.loads(Path(public_file("finegrained_qa_dev_feedback.json")).read_text())
     rows = []
     for question in rng.sample(questions, count // 6):
         passages = "\n".join(" ".join(passage) for passage in question["passages"])

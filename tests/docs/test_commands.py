@@ -83,7 +83,7 @@ def test_inspect_with_a_plot(text, shell):
 @runs("command", "trl-klsts compare")
 def test_compare(text, shell):
     printed, names = shell(text).out, option(text, "objectives").split()
-    assert list(trained_results(option(text, "output_dir"))) == names
+    assert list(trained_results(option(text, "output_dir") if "--output_dir" in text else "out")) == names
     assert all(name in printed for name in names)
 
 
