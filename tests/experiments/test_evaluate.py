@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from datasets import Dataset, concatenate_datasets
 from peft import PeftModel
 from scipy.special import expit
 from transformers import AutoModelForCausalLM
@@ -11,7 +12,8 @@ from transformers import AutoModelForCausalLM
 from tests.experiments.by_hand import log_probs, margins
 from tests.tiny import tiny_model, tiny_pairs
 from tests.training.runs import lora, trained
-from trl_klsts import evaluate, predict_preferences
+from trl_klsts import compare, evaluate, predict_preferences
+from trl_klsts.experiments.held_out import overlap_note
 
 PAIRS = tiny_pairs(6, seed=3)
 
@@ -107,3 +109,47 @@ def test_a_model_trained_without_a_length_limit_is_scored_without_one(tiny_model
     # The share of wins at which z minimises SimPO's loss, whose margin is 0.5.
     expected = expit(0.5 + z) / (expit(0.5 + z) + expit(0.5 - z))
     assert predict_preferences("whole", pairs)[:, 0] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_split_that_training_did_not_make_is_refused(recipe, cli):
+    Path("recipe.yaml").write_text(yaml.safe_dump(recipe))
+    assert cli("train", "recipe.yaml", "--output_dir", "all").code == 0
+    assert cli("train", "recipe.yaml", "--output_dir", "most", "--test_split_size", 0.3).code == 0
+    for model, settings in (("all", {}), ("most", {"seed": 2}), ("most", {"test_split_size": 0.5})):
+        with pytest.raises(ValueError, match=f"{model} was trained on other prompts"):
+            evaluate(model, recipe="recipe.yaml", **{"test_split_size": 0.3} | settings)
+    assert evaluate("most", recipe="recipe.yaml", test_split_size=0.3).notes == []
+
+    assert "not held out" in evaluate("all", "pairs.jsonl").notes[0]
+    some_seen = concatenate_datasets([tiny_pairs(40, prompts=20).select(range(3)), PAIRS])
+    assert evaluate("all", some_seen, recipe="recipe.yaml").notes == [overlap_note(3, "eval")]
+    assert "could not be read" in evaluate("all", PAIRS, recipe=recipe | {"dataset_name": "./gone.jsonl"}).notes[0]
+
+    record = json.loads(Path("most/trl_klsts.json").read_text())
+    del record["training_prompts"]
+    Path("most/trl_klsts.json").write_text(json.dumps(record))
+    assert "does not record" in evaluate("most", recipe="recipe.yaml", test_split_size=0.3).notes[0]
+
+
+def test_the_digest_of_training_prompts_never_changes(tmp_path):
+    rows = [{"prompt": prompt, "chosen": " a", "rejected": " b"} for prompt in ("One?", "Two?", "One?")]
+    chats = [
+        {k: [{"role": "user" if k == "prompt" else "assistant", "content": v}] for k, v in r.items()} for r in rows
+    ]
+    found = [saved(tmp_path, data=Dataset.from_list(data)).audits["train"].prompts_digest for data in (rows, chats)]
+    assert found == ["b972296b555e6a74", "9f6b0f8e07700140"]
+
+
+def test_the_recipe_of_a_comparison_finds_its_held_out_pairs_and_spares_its_report(recipe):
+    report = compare(recipe, ["pmpo"])
+    assert "pmpo sets none of its fields, so it is DPO" in report.notes[0] and "on 38 pairs" in report.notes[1]
+    (run,) = report["pmpo"].runs
+    assert only_run(evaluate(run.folder, recipe=recipe)).figures["eval"] == pytest.approx(run.figures["eval"])
+    with pytest.raises(ValueError, match="out holds a comparison"):
+        evaluate(run.folder, recipe=recipe, output_dir="out")
+
+
+def test_a_mistyped_folder_is_called_missing(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(FileNotFoundError, match="no model folder 'outputs/nope'"):
+        evaluate("outputs/nope", PAIRS)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import compress
 
 import numpy as np
+import xxhash
 
 from .pair import Pair
 from .questions import joined_keys
@@ -39,6 +40,8 @@ class Audit:
     # The prompt, chosen and rejected lengths of every pair read, before any truncation.
     lengths: np.ndarray = field(repr=False, compare=False)
     prompt_keys: np.ndarray = field(repr=False, compare=False)
+    # Of the prompts of every pair read; None for a stream.
+    prompts_digest: str | None = field(repr=False, compare=False)
     # The prompts with no marked end, whose keys may differ though their question is the same.
     guessed_prompts: frozenset[str] = field(repr=False, compare=False)
 
@@ -85,6 +88,7 @@ class Audit:
             notes=tuple(notes),
             lengths=np.stack([facts[f"{part}_length"] for part in ("prompt", "chosen", "rejected")], axis=1),
             prompt_keys=np.unique(facts["prompt_key"][kept]),
+            prompts_digest=digest_of_prompts(facts["prompt_key"]) if is_complete else None,
             guessed_prompts=frozenset(pair.question for pair in compress(pairs if guessed.any() else (), guessed)),
         )
 
@@ -108,6 +112,11 @@ class Audit:
                 "so scoring starts where they change."
             )
         return " ".join([*sentences, *self.notes])
+
+
+def digest_of_prompts(keys: Iterable[int]) -> str:
+    """Stored records hold these digests, so a change here or to `Pair.prompt_key` needs a new format version."""
+    return xxhash.xxh3_64_hexdigest(np.unique(np.fromiter(keys, "<i8")).tobytes())
 
 
 def _repeats(chosen: np.ndarray, rejected: np.ndarray, winner: np.ndarray) -> tuple[int, int]:

@@ -62,9 +62,9 @@ def run_comparison(arguments: Arguments, train_dataset: Dataset | None = None, h
 
         results = [planned.result for planned in runs[:: len(seeds)]]
         standing = _standing_baseline(baseline, results)
-        notes = data.notes + [f"The baseline {baseline} failed, so {standing} takes its place."] * (
-            standing != baseline
-        )
+        if standing != baseline:
+            data.note(f"The baseline {baseline} failed, so {standing} takes its place.")
+        notes = [*data.notes, _summary(data, seeds)]
         report = Report.of([untrained(start, common["model_name_or_path"]), *results], data.labels, standing, notes)
         save_report(report, output_dir)
         return report
@@ -74,11 +74,20 @@ def _carry_out_all(runs: list[PlannedRun], recipes: list[Path], data: SharedData
     for number, (planned, recipe) in enumerate(zip(runs, recipes, strict=True), 1):
         state = "is done already" if is_trained(planned, data) else "starts"
         notice(f"Run {number} of {len(runs)} {state}: {planned.result.name}, seed {planned.seed}.")
-        run = carry_out(planned, data, start)
+        try:
+            run = carry_out(planned, data, start)
+        except KeyboardInterrupt:
+            notice(f"Interrupted in run {number} of {len(runs)}. Run the same comparison again to carry on.")
+            raise
         run.recipe = str(recipe)
         planned.result.runs.append(run)
         if run.error is not None:
             notice(f"Run {number} failed: {run.error}")
+
+
+def _summary(data: SharedData, seeds: list[int]) -> str:
+    model, listed = data.settings["model_name_or_path"], ", ".join(map(str, seeds))
+    return f"Each objective trained {model} on {len(data.train):,} pairs, with seed{'s' * (len(seeds) > 1)} {listed}."
 
 
 def _common_settings(arguments: Arguments) -> dict[str, Any]:

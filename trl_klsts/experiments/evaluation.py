@@ -8,23 +8,20 @@ from typing import Any
 
 from datasets import Dataset
 
-from ..recipes.recipe import Recipe
 from ..reports import UNTRAINED, Labels, Report, Result, Run, Scores, save_report, untrained
 from ..spelling import require_known
 from . import keys
 from .arguments import Arguments, RecipeLike
 from .columns import read_as_trained
-from .held_out import OWN_SET, PairsLike, labels_of, named_sets, recipe_splits
+from .held_out import PairsLike, labels_of, named_sets
 from .quiet import each_notice_once
 from .saved_model import SavedModel
 from .scoring import score_model, score_start, scoring_settings
+from .unseen import ROW_KEYS, SPLIT_KEYS, held_out_by_recipe, notes_on_named_sets
 
 Folder = str | os.PathLike[str]
 SCORING_KEYS = keys.LOADING | keys.TOKENS | keys.START | keys.OBJECTIVE | {"ref_model", "ref_model_init_kwargs"}
-_ROW_KEYS = keys.LABELS | {"dataset_columns"}
-# What decides the pairs that training held out.
-_SPLIT_KEYS = keys.SOURCES | {"seed", "eval_strategy", "eval_on_start"}
-_READ = SCORING_KEYS | keys.LABELS | _SPLIT_KEYS | {"baseline", "held_out", "output_dir"}
+_READ = SCORING_KEYS | keys.LABELS | SPLIT_KEYS | {"baseline", "held_out", "output_dir"}
 
 
 def evaluate(
@@ -51,6 +48,11 @@ def run_evaluation(arguments: Arguments, folders: Sequence[Folder] | Mapping[str
         check_explicit(explicit, _READ, given, list(models.values()))
         for key in sorted(explicit & arguments.launcher_options.keys()):
             raise ValueError(f"Evaluating takes one process, so it cannot use `{key}`.")
+        folder = Path(given["output_dir"]) if "output_dir" in explicit and given.get("output_dir") else None
+        if folder and (folder / "runs").is_dir() and (folder / UNTRAINED).is_dir():
+            raise ValueError(
+                f"{folder} holds a comparison, whose report would be replaced. Choose another `output_dir`."
+            )
         if arguments.request.recipe:  # A recipe that names no objective has trained DPO.
             given = {"loss_type": ["sigmoid"]} | given
         # A recipe's own `baseline` names one of its objectives.
@@ -58,25 +60,29 @@ def run_evaluation(arguments: Arguments, folders: Sequence[Folder] | Mapping[str
         baseline = baseline or (next(iter(models)) if len(models) > 1 else UNTRAINED)
         require_known("baseline", baseline, [*models, UNTRAINED])
         held_out = given.get("held_out") if held_out is None else held_out
-        if held_out is not None and (idle := sorted(explicit & _SPLIT_KEYS)):
+        if held_out is not None and (idle := sorted(explicit & SPLIT_KEYS)):
             raise ValueError(f"`{idle[0]}` has no effect beside `held_out`, which is read whole. Remove one.")
 
-        def read(rows: dict[str, Any]) -> tuple[dict[str, Dataset], dict[str, Labels]]:
-            sets = _own_set(given | rows) if held_out is None else named_sets(held_out, rows["dataset_columns"])
-            return sets, {name: labels_of(dataset, rows, name) for name, dataset in sets.items()}
+        def read(rows: dict[str, Any]) -> tuple[dict[str, Dataset], dict[str, Labels], list[str]]:
+            if held_out is None:
+                sets, notes = held_out_by_recipe(given | rows, models)
+            else:
+                sets = named_sets(held_out, rows["dataset_columns"])
+                notes = list(notes_on_named_sets(sets, given | rows, models))
+            return sets, {name: labels_of(dataset, rows, name) for name, dataset in sets.items()}, notes
 
-        (sets, labels), rows = read_as_trained(read, next(iter(models.values())).recorded(_ROW_KEYS), given, _ROW_KEYS)
+        recorded = next(iter(models.values())).recorded(ROW_KEYS)
+        (sets, labels, notes), rows = read_as_trained(read, recorded, given, ROW_KEYS)
         given = given | rows
         settings = {name: scoring_settings(model, given) for name, model in models.items()}
-        notes: list[str] = []
         results = [_measure(name, model, settings[name], given, sets, notes) for name, model in models.items()]
         if start := next(filter(None, map(_start_of, results)), None):
             results.insert(0, untrained(start, None))
         elif baseline == UNTRAINED:
             baseline = results[0].name
         report = Report.of(results, labels, baseline, notes)
-        if "output_dir" in explicit and given.get("output_dir"):
-            save_report(report, Path(given["output_dir"]))
+        if folder:
+            save_report(report, folder)
         return report
 
 
@@ -94,16 +100,6 @@ def _find_models(folders: Sequence[Folder] | Mapping[str, Folder]) -> dict[str, 
     if not named or len(named) < len(folders) or UNTRAINED in named:
         raise ValueError(f"Name one or more models to evaluate, each once, and none as {UNTRAINED!r}.")
     return {str(name): SavedModel.find(folder) for name, folder in named.items()}
-
-
-def _own_set(given: dict[str, Any]) -> dict[str, Dataset]:
-    if not any(given.get(key) for key in ("dataset_name", "datasets", "dataset_mixer", "dataset_mixture")):
-        raise ValueError("Name the pairs to measure on with `held_out`, or give the recipe that trained the model.")
-    recipe = Recipe({key: value for key, value in given.items() if key in _SPLIT_KEYS | _ROW_KEYS})
-    _, rows, is_left_out = recipe_splits(recipe, recipe.config_without_devices())
-    if not is_left_out:
-        raise ValueError("Training with these settings holds no pairs out. Name unseen ones with `held_out`.")
-    return {OWN_SET: rows}
 
 
 def _measure(

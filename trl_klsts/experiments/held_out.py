@@ -73,8 +73,7 @@ def recipe_splits(recipe: Recipe, config: PPPOConfig) -> tuple[Dataset, Dataset,
 
 
 def labels_of(dataset: Dataset, settings: Mapping[str, Any], name: str) -> Labels:
-    row_settings = DataSettings(**{k: settings.get(k) for k in ("dataset_columns", "label_column", "label_mapping")})
-    reader = RowReader.find(first_rows(dataset, name), row_settings, name)
+    reader = _reader(dataset, settings, name)
     prompts: list[int] = []
     guessed: set[str] = set()
     shares: list[list[float]] = []
@@ -85,3 +84,17 @@ def labels_of(dataset: Dataset, settings: Mapping[str, Any], name: str) -> Label
         shares += added.get("label_shares") or [[1.0, 0.0, 0.0]] * len(pairs)
     joined = joined_keys(guessed)
     return Labels(np.array([joined.get(key, key) for key in prompts], np.int64), np.array(shares))
+
+
+def prompt_keys(dataset: Dataset, settings: Mapping[str, Any], name: str) -> set[int]:
+    reader = _reader(dataset, {"dataset_columns": settings.get("dataset_columns")}, name)
+    return {pair.prompt_key() for pair in reader.pairs(dataset)}
+
+
+def overlap_note(shared: int, name: str) -> str:
+    return f"{shared:,} prompt(s) of the {name} set are also trained on, which flatters it."
+
+
+def _reader(dataset: Dataset, settings: Mapping[str, Any], name: str) -> RowReader:
+    row_settings = DataSettings(**{k: settings.get(k) for k in ("dataset_columns", "label_column", "label_mapping")})
+    return RowReader.find(first_rows(dataset, name), row_settings, name)

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ..objectives.methods import METHODS
 from ..recipes.recipe import Recipe
 from ..reports import Result
 from ..training.loss_plan import plan_losses
@@ -53,6 +54,9 @@ def plan_runs(
                 rounded(describe_objective(plan, config, config.label_smoothing).signature),
                 _influential(own),
             ]
+        if config.loss_type in (["pppo"], ["pmpo"], ["phipo"]) and not plan.fields:
+            part = METHODS[config.loss_type[0]].parts[0]
+            data.note(f"{variant.group} sets none of its fields, so it is DPO. Give it a `{part}` to try another loss.")
         shown = _influential(variant.own)
         result = Result(variant.name, [], variant.group, str(plan), shown, not plan.needs_reference)
         for seed in seeds:

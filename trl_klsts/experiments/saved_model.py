@@ -32,8 +32,12 @@ class SavedModel:
     def find(cls, name: str | os.PathLike[str]) -> Self:
         name = os.path.expanduser(name)
         adapter = adapter_config(name)
-        if Path(name).is_dir() and adapter is None and not Path(name, "config.json").is_file():
-            raise FileNotFoundError(f"{name} holds no model: it has no config.json and no adapter_config.json.")
+        if adapter is None and not _has_config(name):
+            raise FileNotFoundError(
+                f"{name} holds no model: it has no config.json and no adapter_config.json."
+                if Path(name).is_dir()
+                else f"There is no model folder {name!r}, and no model of that name can be read from the Hub."
+            )
         record_file = cached_file(name, RECORD_NAME, _raise_exceptions_for_missing_entries=False)
         return cls(name, read_record(Path(record_file).parent) if record_file else None, adapter)
 
@@ -41,6 +45,10 @@ class SavedModel:
     def has_starting_adapter(self) -> bool:
         """TRL saves the adapter that a run began with, which is then its reference, in a subfolder."""
         return self.adapter is not None and find_adapter_config_file(self.name, subfolder="ref") is not None
+
+    @property
+    def training_prompts(self) -> str | None:
+        return self.record.training_prompts if self.record else None
 
     @property
     def trains_biases(self) -> bool:
@@ -98,6 +106,13 @@ class SavedModel:
         if is_base and not options and not self.trains_biases:
             return {}
         return {"ref_model": name, "ref_model_init_kwargs": {"revision": revision} | options}
+
+
+def _has_config(name: str) -> bool:
+    try:
+        return cached_file(name, "config.json") is not None
+    except OSError:
+        return False
 
 
 def start_revision(given: Mapping[str, Any]) -> str | None:

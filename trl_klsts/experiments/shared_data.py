@@ -17,7 +17,7 @@ from ..reports.intervals import LEAST_PROMPTS
 from ..training.batches import COLUMN_OF_SETTING
 from . import keys
 from .digests import digest, rows_digest
-from .held_out import OWN_SET, labels_of, named_sets, recipe_splits, text_table
+from .held_out import OWN_SET, labels_of, named_sets, overlap_note, recipe_splits, text_table
 
 
 class SharedData:
@@ -43,8 +43,13 @@ class SharedData:
             if (prompts := len(own_audit.prompt_keys)) < LEAST_PROMPTS:
                 notice(f"The {name} set's {prompts} prompt(s) are too few for intervals. See `test_split_size`.")
             if shared := shared_prompts(audit, own_audit):
-                self.notes.append(f"{shared:,} prompt(s) of the {name} set are also trained on, which flatters it.")
-                notice(self.notes[-1])
+                self.note(overlap_note(shared, name))
+
+    def note(self, text: str) -> None:
+        """Say it now, and in the report."""
+        if text not in self.notes:
+            self.notes.append(text)
+            notice(text)
 
     def training_digest(self, config: PPPOConfig) -> str:
         """Of the tokens, labels, margins and weights that a run with this config reads."""

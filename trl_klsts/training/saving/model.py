@@ -11,6 +11,7 @@ from safetensors.torch import save_model
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME
 from trl import DPOConfig, DPOTrainer
 
+from ...data import Audit
 from ..loss_plan import LossPlan
 from ..overrides import replaced
 from ..record import ObjectiveRecord, Progress, Record, ReferenceRecord, write_record
@@ -21,6 +22,7 @@ from .reference import describe_reference
 
 class Saving(DPOTrainer):
     loss_plan: LossPlan
+    audits: dict[str, Audit]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -55,7 +57,9 @@ class Saving(DPOTrainer):
 
     def _write_record(self, folder: str | Path, progress: Progress | None = None) -> None:
         objective = self._describe_objective()
-        write_record(folder, Record(objective.description, objective.settings, self.reference_record, progress))
+        prompts = self.audits["train"].prompts_digest if "train" in self.audits else None
+        record = Record(objective.description, objective.settings, self.reference_record, progress, prompts)
+        write_record(folder, record)
 
     def _describe_objective(self) -> ObjectiveRecord:
         return describe_objective(self._follow_loss_settings(), self.args, self.label_smoothing)

@@ -1,0 +1,68 @@
+"""Making sure that saved models are measured on prompts that they were not trained on."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from datasets import Dataset
+
+from ..data.audit import digest_of_prompts
+from ..recipes.recipe import Recipe
+from . import keys
+from .held_out import OWN_SET, overlap_note, prompt_keys, recipe_splits, text_table
+from .quiet import no_notices
+from .saved_model import SavedModel
+
+ROW_KEYS = keys.LABELS | {"dataset_columns"}
+# What decides the pairs that training held out.
+SPLIT_KEYS = keys.SOURCES | {"seed", "eval_strategy", "eval_on_start"}
+
+
+def held_out_by_recipe(given: dict[str, Any], models: Mapping[str, SavedModel]) -> tuple[dict[str, Dataset], list[str]]:
+    """The set that the recipe holds out, and notes on it. It is refused unless the rest is what was trained on."""
+    if (recipe := _data_recipe(given)) is None:
+        raise ValueError("Name the pairs to measure on with `held_out`, or give the recipe that trained the model.")
+    with no_notices():
+        train, rows, is_left_out = recipe_splits(recipe, recipe.config_without_devices())
+    trained, notes = prompt_keys(train, given, "train"), []
+    for name, model in models.items():
+        if model.training_prompts == digest_of_prompts(trained):
+            continue
+        if not is_left_out:
+            raise ValueError("Training with these settings holds no pairs out. Name unseen ones with `held_out`.")
+        if model.training_prompts is not None:
+            raise ValueError(
+                f"{name} was trained on other prompts than these settings give, so it may have seen the held-out "
+                "ones. Pass the data, `test_split_size` and `test_split_seed` (or `seed`) that trained it, or name "
+                "unseen pairs with `held_out`."
+            )
+        notes.append(f"{name} does not record its training prompts. If it had another split, it may have seen these.")
+    return {OWN_SET: rows}, [*notes, *_overlaps(trained, {OWN_SET: rows}, given)]
+
+
+def notes_on_named_sets(
+    sets: Mapping[str, Dataset], given: dict[str, Any], models: Mapping[str, SavedModel]
+) -> Iterator[str]:
+    """The user chose these sets, and may well mean to measure the fit to the training pairs."""
+    for set_name, rows in sets.items():
+        digest = digest_of_prompts(prompt_keys(rows, given, set_name))
+        for name in (name for name, model in models.items() if model.training_prompts == digest):
+            yield f"The {set_name} set has the very prompts that {name} was trained on, so it is not held out."
+    if (recipe := _data_recipe(given)) is not None:
+        try:
+            with no_notices():
+                train = text_table(recipe.load_data(recipe.config_without_devices())[0], "The training set")
+            yield from _overlaps(prompt_keys(train, given, "train"), sets, given)
+        except (OSError, ValueError):  # The figures do not need it.
+            yield "The recipe's training set could not be read, so it may share prompts with these pairs."
+
+
+def _data_recipe(given: dict[str, Any]) -> Recipe | None:
+    if not any(given.get(key) for key in ("dataset_name", "datasets", "dataset_mixer", "dataset_mixture")):
+        return None
+    return Recipe({key: value for key, value in given.items() if key in SPLIT_KEYS | ROW_KEYS})
+
+
+def _overlaps(trained: set[int], sets: Mapping[str, Dataset], given: dict[str, Any]) -> Iterator[str]:
+    for name, rows in sets.items():
+        if shared := trained & prompt_keys(rows, given, name):
+            yield overlap_note(len(shared), name)
