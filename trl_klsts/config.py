@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, fields
 from functools import wraps
 from typing import Any, Self
 
+import torch
 from transformers.utils import is_torch_bf16_gpu_available, is_torch_xla_available
 from trl import DPOConfig
 
@@ -71,6 +72,8 @@ class PPPOConfig(DPOConfig, ObjectiveSettings, DataSettings):  # type: ignore[mi
     def __post_init__(self) -> None:
         if self.bf16 is None and not (self.use_cpu or is_torch_bf16_gpu_available() or is_torch_xla_available()):  # type: ignore[has-type]
             self.bf16 = False
+        if not torch.accelerator.is_available():
+            self.dataloader_pin_memory = False  # torch would warn of it for each loader
         self._resolve_own_fields()
         super().__post_init__()
 

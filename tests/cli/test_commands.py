@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 import yaml
@@ -106,3 +107,10 @@ def test_check_audits_the_data_without_weights(cli, tiny_run, tmp_path):
 def test_settings_that_trl_ignores_get_a_notice(cli):
     assert "`lora_r`" in cli("check", "--settings_only", "--lora_r", "8").notices
     assert "`lora_r`" not in cli("check", "--settings_only", "--lora_r", "8", "--use_peft").notices
+
+
+def test_version():
+    result = subprocess.run(
+        [sys.executable, "-m", "trl_klsts", "--version"], capture_output=True, text=True, check=True
+    )
+    assert result.stdout == f"trl-klsts {version('trl-klsts')}\n"

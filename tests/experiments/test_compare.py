@@ -143,3 +143,14 @@ def test_a_quantised_start_is_scored_as_the_reference_is(recipe):
     scores = run.scores["eval"]
     assert scores.rewards == pytest.approx(0.1 * (scores.logps - scores.start_logps), abs=1e-4)
     assert abs(scores.rewards).max() > 1e-3
+
+
+def test_an_interruption_says_how_to_carry_on(recipe, cli, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(running, "run_training", interrupt)
+    Path("recipe.yaml").write_text(yaml.safe_dump(recipe))
+    result = cli("compare", "recipe.yaml", "--objectives", "sigmoid", "simpo")
+    assert result.code == 130 and "Interrupted in run 1 of 2" in result.notices
+    assert "Did you mean 'sigmoid'?" in cli("compare", "recipe.yaml", "--objectives", "dpo").err

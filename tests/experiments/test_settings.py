@@ -25,7 +25,8 @@ def test_settings_stay_with_the_loss_that_the_recipe_names(caplog):
     )
     assert dpo == {"max_steps": 3} and other == {"max_steps": 3, "reference_free": True}
     assert same == {"max_steps": 3, "surrogate": "alpha", "surrogate_kwargs": {"a": -0.3}, "reference_free": True}
-    assert "`surrogate` applies to only pmpo." in caplog.text
+    assert "`reference_free` applies to only pmpo, pmpo surrogate=savage." in caplog.text
+    assert "`surrogate`, `surrogate_kwargs` apply to only pmpo." in caplog.text
 
 
 def test_a_dpo_recipes_beta_goes_only_to_rewards_on_its_scale():

@@ -90,3 +90,8 @@ def test_differences_reach_across_reports_on_the_same_pairs_only():
     assert second.minus(first, "test")["accuracy"].value == 0.25
     with pytest.raises(ValueError, match="different held-out pairs"):
         elsewhere.minus(first, "test")
+
+
+def test_a_difference_in_accuracy_stays_within_100_points():
+    found = gap(labels_of(24), [right_on(1, 24)], [right_on(24, 24)])
+    assert found.low < found.value < found.high == 1

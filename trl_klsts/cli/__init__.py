@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from importlib.metadata import PackageNotFoundError, version
 from typing import NamedTuple
 
 from . import usage
@@ -51,10 +52,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         sys.stderr.write(f"trl-klsts {name}: error: {error}\n")  # In one piece, as several processes may fail at once.
         return 2
+    except KeyboardInterrupt:
+        if os.environ.get("TRL_KLSTS_TRACEBACK") == "1":
+            raise
+        sys.stderr.write(f"\ntrl-klsts {name}: interrupted\n")
+        return 130
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="trl-klsts", description="Preference optimization on top of TRL.")
+    parser.add_argument("--version", action="version", version=f"trl-klsts {_version()}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
         subparsers.add_parser(
@@ -66,3 +73,10 @@ def _parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
     return parser
+
+
+def _version() -> str:
+    try:
+        return version("trl-klsts")
+    except PackageNotFoundError:  # run from a clone
+        return "(not installed)"

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
 
 from ..recipes.request import Request
 
@@ -15,6 +16,7 @@ def run(words: list[str]) -> int:
         from ..experiments.arguments import Arguments
         from ..experiments.comparison import run_comparison
 
-        report = run_comparison(Arguments.of_request(request))
-    print(report)
+        report = run_comparison(arguments := Arguments.of_request(request))
+    print(report, flush=True)
+    print(f"\nReport: {Path(arguments.settings['output_dir'], 'report.html')}", file=sys.stderr)
     return 0 if any(result.group and result.finished for result in report.results) else 1

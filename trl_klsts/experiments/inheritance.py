@@ -24,12 +24,15 @@ def settings_of(variants: Sequence[Variant], recipe: dict[str, Any], explicit: s
     for variant in variants:
         with blaming(f"Objective {variant.name!r}"):
             taken.append(_taken(offered, recipe.get("loss_type"), variant.own))
+    partly_used: dict[str, list[str]] = {}
     for key in offered:
         takers = dict.fromkeys(variant.group for variant, own in zip(variants, taken, strict=True) if key in own)
         if not takers and key in explicit:
             raise ValueError(f"`{key}` reaches none of the compared objectives. Set it in an entry of `objectives`.")
         if len(takers) < len({variant.group for variant in variants}):
-            notice(f"The recipe's `{key}` applies to {'only ' + ', '.join(takers) if takers else 'no objective'}.")
+            partly_used.setdefault("only " + ", ".join(takers) if takers else "no objective", []).append(f"`{key}`")
+    for reach, names in partly_used.items():
+        notice(f"The recipe's {', '.join(names)} {'apply' if names[1:] else 'applies'} to {reach}.")
     return [common | inherited | variant.own for variant, inherited in zip(variants, taken, strict=True)]
 
 

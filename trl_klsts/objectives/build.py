@@ -157,7 +157,7 @@ def _with_ties(objective: Objective, given: dict[str, Any], tie_share: float | N
     if not isinstance(potential, Potential):
         raise ValueError(
             f"The labels have ties, which `loss_type` {objective.name} cannot use. `pppo` and `phipo` can, and so "
-            "can simpo, cpo, orpo, alphapo and rdpo."
+            "can sigmoid, simpo, cpo, orpo, alphapo and rdpo."
         )
     for name in ("margin", "label_smoothing"):
         if given.get(name):

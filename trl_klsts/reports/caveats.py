@@ -27,8 +27,9 @@ def caveats(report: Report) -> Iterator[str]:
     gaps = [gap for result in trained for by_name in result.differences.values() for gap in by_name.values()]
     if any(not gap.like_for_like for gap in gaps):
         yield (
-            f"{UNLIKE_MARK} A reference-free reward includes what the untrained model already preferred; a reward "
-            "against a reference starts from 0. Log-ratio and likelihood accuracy judge both kinds by one rule."
+            f"Differences marked {UNLIKE_MARK} are not like for like. A reference-free reward includes what the "
+            "untrained model already preferred; a reward against a reference starts from 0. Log-ratio and likelihood "
+            "accuracy judge both kinds by one rule."
         )
     if any(not gap.within_noise for gap in gaps):
         yield "Each difference is judged alone, so about 1 in 20 of those that are truly 0 falls outside the noise."

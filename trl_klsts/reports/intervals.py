@@ -43,7 +43,7 @@ def estimate(figure: Figure, seeds: Sequence[Resampled]) -> Estimate:
     return Estimate(value, float(max(value - half, figure.bounds[0])), float(min(value + half, figure.bounds[1])))
 
 
-def difference(pairs: Sequence[tuple[Resampled, Resampled]], like_for_like: bool = True) -> Difference:
+def difference(figure: Figure, pairs: Sequence[tuple[Resampled, Resampled]], like_for_like: bool = True) -> Difference:
     """The first of each pair minus the second, prompt for prompt and seed for seed."""
     if any(first.labels_digest != second.labels_digest for first, second in pairs):
         raise ValueError("These figures come from different held-out pairs, so their difference cannot be paired.")
@@ -52,7 +52,10 @@ def difference(pairs: Sequence[tuple[Resampled, Resampled]], like_for_like: bool
     if t is None:
         return Difference(value, like_for_like=like_for_like)
     half = t * variance**0.5
-    return Difference(value, value - half, value + half, abs(value) <= half + 1e-9, like_for_like)
+    most = 1.0 if figure.is_share else figure.bounds[1] - figure.bounds[0]
+    return Difference(
+        value, max(value - half, -most), min(value + half, most), abs(value) <= half + 1e-9, like_for_like
+    )
 
 
 def _mean_and_noise(seeds: Sequence[Resampled]) -> tuple[float, float, float | None]:

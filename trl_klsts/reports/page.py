@@ -26,7 +26,8 @@ th { min-width: 10rem } thead th { border: 0 } tbody th { width: 25% } .figures 
 .difference th { padding-left: 1rem }
 small { display: block; font-weight: 400 } small, figcaption, .interval { color: #57606a; font-size: .88em }
 .better, .worse, .higher, .lower { font-weight: 600; color: #1c2128 } .better { color: #116329 }
-.worse { color: #a40e26 } figure { margin: 1.2rem 0 } img { width: 100% } code { font-size: .85em; display: block }
+.worse { color: #a40e26 } figure { margin: 1.2rem 0 } img { width: 100%; min-width: 44rem }
+code { font-size: .85em; display: block }
 </style>
 """
 
@@ -81,11 +82,12 @@ def _plots(report: Report, held_out: str, table: Table) -> Iterator[_Html]:
     for caption, svg in plots(report, held_out, table):
         # As an image, an SVG can run no script, and its styles and ids stay its own.
         image = _tag("img", src=f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}", alt=caption)
-        yield _tag("figure", image, _tag("figcaption", caption))
+        yield _tag("figure", _tag("div", image, class_="scroll"), _tag("figcaption", caption))
 
 
 def _run_rows(report: Report) -> Iterator[_Html]:
     for result in report.results:
         if result.name != UNTRAINED:
             places = [_tag("code", run.recipe or run.folder or "") for run in result.runs]
-            yield _tag("tr", _tag("th", result.name), _tag("td", result.objective, *places))
+            own = _tag("small", ", ".join(f"{key}: {value}" for key, value in result.settings.items()))
+            yield _tag("tr", _tag("th", result.name), _tag("td", result.objective, own, *places))

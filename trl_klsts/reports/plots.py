@@ -21,6 +21,7 @@ _MOST_ROWS, _MOST_CURVES = 30, 8
 _INK, _PALE, _ACCENT = "#1f5fa8", "#8a929c", "#c2570c"
 # A name may hold dollar signs, which would be read as mathematics.
 _STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "report", "font.size": 9}
+_GUIDES = {"Ties": "the labels' share", "Calibration": "no error in the first panel, and a coin in the others"}
 _NEUTRAL = {"brier": 0.25, "log_likelihood": -math.log(2), "chosen_fell": None, "three_way_log_likelihood": None}
 
 
@@ -36,7 +37,7 @@ def _figures(report: Report, held_out: str, table: Table) -> Iterator[tuple[str,
     shown = [result for result in shown if result.name != UNTRAINED or table.title == "Accuracy"]
     rows, limit = _most_accurate(shown, held_out, _MOST_ROWS, report.baseline)
     seeds = " Ticks are single seeds." if any(len(result.finished) > 1 for result in rows) else ""
-    guide = "the labels' share" if table.title == "Ties" else "chance, or no effect"
+    guide = _GUIDES.get(table.title, "chance, or no effect")
     caption = f"{table.title}, with 95% intervals. A dashed line marks {guide}.{seeds}{limit}"
     yield caption, _forest(rows, table.figures, held_out, report.held_out[held_out].tie_share, of_differences=False)
     compared = [result for result in rows if result.differences[held_out].keys() & table.figures]

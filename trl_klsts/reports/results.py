@@ -69,7 +69,9 @@ class Result:
         ]
         same_kind = self.reference_free == other.reference_free
         return {
-            name: difference([(a[name], b[name]) for a, b in pairs], same_kind or not FIGURES[name].of_own_reward)
+            name: difference(
+                FIGURES[name], [(a[name], b[name]) for a, b in pairs], same_kind or not FIGURES[name].of_own_reward
+            )
             for name in self.figures[held_out]
             if pairs and name in other.figures[held_out]
         }
