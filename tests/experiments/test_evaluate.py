@@ -123,6 +123,7 @@ def test_a_split_that_training_did_not_make_is_refused(recipe, cli):
     assert "not held out" in evaluate("all", "pairs.jsonl").notes[0]
     some_seen = concatenate_datasets([tiny_pairs(40, prompts=20).select(range(3)), PAIRS])
     assert evaluate("all", some_seen, recipe="recipe.yaml").notes == [overlap_note(3, "eval")]
+    assert "may have been seen" in evaluate("most", some_seen, recipe="recipe.yaml").notes[0]
     assert "could not be read" in evaluate("all", PAIRS, recipe=recipe | {"dataset_name": "./gone.jsonl"}).notes[0]
 
     record = json.loads(Path("most/trl_klsts.json").read_text())
@@ -153,3 +154,13 @@ def test_a_mistyped_folder_is_called_missing(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(FileNotFoundError, match="no model folder 'outputs/nope'"):
         evaluate("outputs/nope", PAIRS)
+
+
+def test_an_unmarked_question_is_known_again_behind_another_opening(recipe):
+    def rows(opening):
+        starts = [f"What is {word}?{opening}" for word in ("ice", "rain", "snow")]
+        return Dataset.from_list([{"chosen": f"{start} Water", "rejected": f"{start} Fire"} for start in starts])
+
+    rows(" Sure, here it is:\n").to_json("pairs.jsonl")
+    saved("model", model=recipe["model_name_or_path"], data=rows(" Sure, here it is:\n"))
+    assert evaluate("model", rows(""), recipe=recipe).notes == [overlap_note(3, "eval")]

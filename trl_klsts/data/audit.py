@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -40,7 +41,7 @@ class Audit:
     # The prompt, chosen and rejected lengths of every pair read, before any truncation.
     lengths: np.ndarray = field(repr=False, compare=False)
     prompt_keys: np.ndarray = field(repr=False, compare=False)
-    # Of the prompts of every pair read; None for a stream.
+    # Of the prompts of every pair read; None where only the start of a stream was.
     prompts_digest: str | None = field(repr=False, compare=False)
     # The prompts with no marked end, whose keys may differ though their question is the same.
     guessed_prompts: frozenset[str] = field(repr=False, compare=False)
@@ -132,7 +133,14 @@ def _repeats(chosen: np.ndarray, rejected: np.ndarray, winner: np.ndarray) -> tu
     return duplicated, int(by_verdict[-1][1][in_first].sum() + by_verdict[1][1][in_second].sum())
 
 
-def shared_prompts(train_audit: Audit, eval_audit: Audit) -> int:
+class Prompts(NamedTuple):
+    """What an audit knows of a set's prompts, for a set that is not tokenised."""
+
+    prompt_keys: np.ndarray
+    guessed_prompts: frozenset[str]
+
+
+def shared_prompts(train_audit: Audit | Prompts, eval_audit: Audit | Prompts) -> int:
     """The number of distinct evaluation prompts that are also trained on."""
     groups = joined_keys(train_audit.guessed_prompts | eval_audit.guessed_prompts)
     trained, evaluated = (

@@ -10,6 +10,7 @@ from datasets import Dataset
 
 from ..config import PPPOConfig
 from ..data import DataSettings
+from ..data.audit import Prompts
 from ..data.columns import IMAGE_COLUMNS
 from ..data.questions import joined_keys
 from ..data.reader import SAMPLE_SIZE, RowReader, first_rows, plain
@@ -74,21 +75,23 @@ def recipe_splits(recipe: Recipe, config: PPPOConfig) -> tuple[Dataset, Dataset,
 
 def labels_of(dataset: Dataset, settings: Mapping[str, Any], name: str) -> Labels:
     reader = _reader(dataset, settings, name)
-    prompts: list[int] = []
-    guessed: set[str] = set()
     shares: list[list[float]] = []
     for table in dataset.with_format("arrow").iter(SAMPLE_SIZE):
-        pairs, added = reader.read_table(table, dataset.features, range(len(prompts), len(prompts) + len(table)))
-        prompts += [pair.prompt_key() for pair in pairs]
-        guessed |= {pair.question for pair in pairs if pair.prompt_end_is_guessed}
+        pairs, added = reader.read_table(table, dataset.features, range(len(shares), len(shares) + len(table)))
         shares += added.get("label_shares") or [[1.0, 0.0, 0.0]] * len(pairs)
+    keys, guessed = prompts_of(dataset, settings, name)
     joined = joined_keys(guessed)
-    return Labels(np.array([joined.get(key, key) for key in prompts], np.int64), np.array(shares))
+    return Labels(np.array([joined.get(key, key) for key in keys.tolist()], np.int64), np.array(shares))
 
 
-def prompt_keys(dataset: Dataset, settings: Mapping[str, Any], name: str) -> set[int]:
+def prompts_of(dataset: Dataset, settings: Mapping[str, Any], name: str) -> Prompts:
     reader = _reader(dataset, {"dataset_columns": settings.get("dataset_columns")}, name)
-    return {pair.prompt_key() for pair in reader.pairs(dataset)}
+    keys, guessed = [], set()
+    for pair in reader.pairs(dataset):
+        keys.append(pair.prompt_key())
+        if pair.prompt_end_is_guessed:
+            guessed.add(pair.question)
+    return Prompts(np.array(keys, np.int64), frozenset(guessed))
 
 
 def overlap_note(shared: int, name: str) -> str:

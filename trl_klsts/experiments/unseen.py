@@ -5,10 +5,10 @@ from typing import Any
 
 from datasets import Dataset
 
-from ..data.audit import digest_of_prompts
+from ..data.audit import Prompts, digest_of_prompts, shared_prompts
 from ..recipes.recipe import Recipe
 from . import keys
-from .held_out import OWN_SET, overlap_note, prompt_keys, recipe_splits, text_table
+from .held_out import OWN_SET, overlap_note, prompts_of, recipe_splits, text_table
 from .quiet import no_notices
 from .saved_model import SavedModel
 
@@ -23,20 +23,20 @@ def held_out_by_recipe(given: dict[str, Any], models: Mapping[str, SavedModel]) 
         raise ValueError("Name the pairs to measure on with `held_out`, or give the recipe that trained the model.")
     with no_notices():
         train, rows, is_left_out = recipe_splits(recipe, recipe.config_without_devices())
-    trained, notes = prompt_keys(train, given, "train"), []
+    trained, notes = prompts_of(train, given, "train"), []
     for name, model in models.items():
-        if model.training_prompts == digest_of_prompts(trained):
+        if model.training_prompts == digest_of_prompts(trained.prompt_keys):
             continue
         if not is_left_out:
             raise ValueError("Training with these settings holds no pairs out. Name unseen ones with `held_out`.")
         if model.training_prompts is not None:
             raise ValueError(
                 f"{name} was trained on other prompts than these settings give, so it may have seen the held-out "
-                "ones. Pass the data, `test_split_size` and `test_split_seed` (or `seed`) that trained it, or name "
-                "unseen pairs with `held_out`."
+                "ones. Pass the data, `dataset_train_split`, `test_split_size` and `test_split_seed` (or `seed`) that "
+                "trained it, or name unseen pairs with `held_out`."
             )
         notes.append(f"{name} does not record its training prompts. If it had another split, it may have seen these.")
-    return {OWN_SET: rows}, [*notes, *_overlaps(trained, {OWN_SET: rows}, given)]
+    return {OWN_SET: rows}, [*notes, *_overlaps(trained, {OWN_SET: rows}, given, models)]
 
 
 def notes_on_named_sets(
@@ -44,14 +44,14 @@ def notes_on_named_sets(
 ) -> Iterator[str]:
     """The user chose these sets, and may well mean to measure the fit to the training pairs."""
     for set_name, rows in sets.items():
-        digest = digest_of_prompts(prompt_keys(rows, given, set_name))
+        digest = digest_of_prompts(prompts_of(rows, given, set_name).prompt_keys)
         for name in (name for name, model in models.items() if model.training_prompts == digest):
             yield f"The {set_name} set has the very prompts that {name} was trained on, so it is not held out."
     if (recipe := _data_recipe(given)) is not None:
         try:
             with no_notices():
                 train = text_table(recipe.load_data(recipe.config_without_devices())[0], "The training set")
-            yield from _overlaps(prompt_keys(train, given, "train"), sets, given)
+            yield from _overlaps(prompts_of(train, given, "train"), sets, given, models)
         except (OSError, ValueError):  # The figures do not need it.
             yield "The recipe's training set could not be read, so it may share prompts with these pairs."
 
@@ -62,7 +62,11 @@ def _data_recipe(given: dict[str, Any]) -> Recipe | None:
     return Recipe({key: value for key, value in given.items() if key in SPLIT_KEYS | ROW_KEYS})
 
 
-def _overlaps(trained: set[int], sets: Mapping[str, Dataset], given: dict[str, Any]) -> Iterator[str]:
+def _overlaps(
+    trained: Prompts, sets: Mapping[str, Dataset], given: dict[str, Any], models: Mapping[str, SavedModel]
+) -> Iterator[str]:
+    is_certain = digest_of_prompts(trained.prompt_keys) in (model.training_prompts for model in models.values())
     for name, rows in sets.items():
-        if shared := trained & prompt_keys(rows, given, name):
-            yield overlap_note(len(shared), name)
+        if shared := shared_prompts(trained, prompts_of(rows, given, name)):
+            doubt = f"{shared:,} prompt(s) of the {name} set are in the recipe's training data, and may have been seen."
+            yield overlap_note(shared, name) if is_certain else doubt

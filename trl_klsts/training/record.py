@@ -56,7 +56,7 @@ class Record:
     settings: dict[str, Any]
     reference: ReferenceRecord | None  # None for a reference-free objective
     progress: Progress | None = None  # in checkpoints only
-    training_prompts: str | None = None  # one digest of them all; None for a stream or images
+    training_prompts: str | None = None  # one digest of them all; None for a long stream or images
 
 
 def read_record(folder: str | Path) -> Record | None:
