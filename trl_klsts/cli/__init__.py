@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.metadata import PackageNotFoundError, version
 from typing import NamedTuple
 
 from . import usage
@@ -61,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="trl-klsts", description="Preference optimization on top of TRL.")
-    parser.add_argument("--version", action="version", version=f"trl-klsts {_version()}")
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show program's version number and exit")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
         subparsers.add_parser(
@@ -75,8 +74,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _version() -> str:
-    try:
-        return version("trl-klsts")
-    except PackageNotFoundError:  # run from a clone
-        return "(not installed)"
+class _ShowVersion(argparse.Action):
+    """argparse's own action wants the version at once, and looking it up would double the time of `--help`."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import PackageNotFoundError, version
+
+        try:
+            print(f"trl-klsts {version('trl-klsts')}")
+        except PackageNotFoundError:  # run from a clone
+            print("trl-klsts (not installed)")
+        parser.exit()
