@@ -115,9 +115,9 @@ class Audit:
         return " ".join([*sentences, *self.notes])
 
 
-def digest_of_prompts(keys: Iterable[int]) -> str:
+def digest_of_prompts(keys: np.ndarray) -> str:
     """Stored records hold these digests, so a change here or to `Pair.prompt_key` needs a new format version."""
-    return xxhash.xxh3_64_hexdigest(np.unique(np.fromiter(keys, "<i8")).tobytes())
+    return xxhash.xxh3_64_hexdigest(np.unique(keys).astype("<i8").tobytes())
 
 
 def _repeats(chosen: np.ndarray, rejected: np.ndarray, winner: np.ndarray) -> tuple[int, int]:
@@ -138,6 +138,16 @@ class Prompts(NamedTuple):
 
     prompt_keys: np.ndarray
     guessed_prompts: frozenset[str]
+
+    @classmethod
+    def of(cls, pairs: Iterable[Pair]) -> "Prompts":
+        """With one key for each pair."""
+        keys, guessed = [], set()
+        for pair in pairs:
+            keys.append(pair.prompt_key())
+            if pair.prompt_end_is_guessed:
+                guessed.add(pair.question)
+        return cls(np.array(keys, np.int64), frozenset(guessed))
 
 
 def shared_prompts(train_audit: Audit | Prompts, eval_audit: Audit | Prompts) -> int:

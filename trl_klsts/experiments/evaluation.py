@@ -17,11 +17,11 @@ from .held_out import PairsLike, labels_of, named_sets
 from .quiet import each_notice_once
 from .saved_model import SavedModel
 from .scoring import score_model, score_start, scoring_settings
-from .unseen import ROW_KEYS, SPLIT_KEYS, held_out_by_recipe, notes_on_named_sets
+from .unseen import held_out_by_recipe, notes_on_named_sets
 
 Folder = str | os.PathLike[str]
 SCORING_KEYS = keys.LOADING | keys.TOKENS | keys.START | keys.OBJECTIVE | {"ref_model", "ref_model_init_kwargs"}
-_READ = SCORING_KEYS | keys.LABELS | SPLIT_KEYS | {"baseline", "held_out", "output_dir"}
+_READ = SCORING_KEYS | keys.LABELS | keys.HOLDING_OUT | {"baseline", "held_out", "output_dir"}
 
 
 def evaluate(
@@ -60,7 +60,7 @@ def run_evaluation(arguments: Arguments, folders: Sequence[Folder] | Mapping[str
         baseline = baseline or (next(iter(models)) if len(models) > 1 else UNTRAINED)
         require_known("baseline", baseline, [*models, UNTRAINED])
         held_out = given.get("held_out") if held_out is None else held_out
-        if held_out is not None and (idle := sorted(explicit & SPLIT_KEYS)):
+        if held_out is not None and (idle := sorted(explicit & keys.HOLDING_OUT)):
             raise ValueError(f"`{idle[0]}` has no effect beside `held_out`, which is read whole. Remove one.")
 
         def read(rows: dict[str, Any]) -> tuple[dict[str, Dataset], dict[str, Labels], list[str]]:
@@ -71,8 +71,8 @@ def run_evaluation(arguments: Arguments, folders: Sequence[Folder] | Mapping[str
                 notes = list(notes_on_named_sets(sets, given | rows, models))
             return sets, {name: labels_of(dataset, rows, name) for name, dataset in sets.items()}, notes
 
-        recorded = next(iter(models.values())).recorded(ROW_KEYS)
-        (sets, labels, notes), rows = read_as_trained(read, recorded, given, ROW_KEYS)
+        recorded = next(iter(models.values())).recorded(keys.ROWS)
+        (sets, labels, notes), rows = read_as_trained(read, recorded, given, keys.ROWS)
         given = given | rows
         settings = {name: scoring_settings(model, given) for name, model in models.items()}
         results = [_measure(name, model, settings[name], given, sets, notes) for name, model in models.items()]

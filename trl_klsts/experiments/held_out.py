@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from datasets import Dataset
@@ -12,6 +12,7 @@ from ..config import PPPOConfig
 from ..data import DataSettings
 from ..data.audit import Prompts
 from ..data.columns import IMAGE_COLUMNS
+from ..data.pair import Pair
 from ..data.questions import joined_keys
 from ..data.reader import SAMPLE_SIZE, RowReader, first_rows, plain
 from ..data.settings import as_dict
@@ -19,9 +20,10 @@ from ..data.sources import Source
 from ..recipes.recipe import Recipe, evaluates
 from ..reports import Labels
 from ..spelling import require_known
+from . import keys
 from .quiet import no_notices
 
-PairsLike = Dataset | str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any]
+PairsLike: TypeAlias = Dataset | str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any]
 OWN_SET = "eval"
 
 
@@ -75,23 +77,19 @@ def recipe_splits(recipe: Recipe, config: PPPOConfig) -> tuple[Dataset, Dataset,
 
 def labels_of(dataset: Dataset, settings: Mapping[str, Any], name: str) -> Labels:
     reader = _reader(dataset, settings, name)
+    pairs: list[Pair] = []
     shares: list[list[float]] = []
     for table in dataset.with_format("arrow").iter(SAMPLE_SIZE):
-        pairs, added = reader.read_table(table, dataset.features, range(len(shares), len(shares) + len(table)))
-        shares += added.get("label_shares") or [[1.0, 0.0, 0.0]] * len(pairs)
-    keys, guessed = prompts_of(dataset, settings, name)
-    joined = joined_keys(guessed)
-    return Labels(np.array([joined.get(key, key) for key in keys.tolist()], np.int64), np.array(shares))
+        read, added = reader.read_table(table, dataset.features, range(len(pairs), len(pairs) + len(table)))
+        pairs += read
+        shares += added.get("label_shares") or [[1.0, 0.0, 0.0]] * len(read)
+    prompts = Prompts.of(pairs)
+    joined = joined_keys(prompts.guessed_prompts)
+    return Labels(np.array([joined.get(key, key) for key in prompts.prompt_keys.tolist()], np.int64), np.array(shares))
 
 
 def prompts_of(dataset: Dataset, settings: Mapping[str, Any], name: str) -> Prompts:
-    reader = _reader(dataset, {"dataset_columns": settings.get("dataset_columns")}, name)
-    keys, guessed = [], set()
-    for pair in reader.pairs(dataset):
-        keys.append(pair.prompt_key())
-        if pair.prompt_end_is_guessed:
-            guessed.add(pair.question)
-    return Prompts(np.array(keys, np.int64), frozenset(guessed))
+    return Prompts.of(_reader(dataset, {"dataset_columns": settings.get("dataset_columns")}, name).pairs(dataset))
 
 
 def overlap_note(shared: int, name: str) -> str:
@@ -99,5 +97,5 @@ def overlap_note(shared: int, name: str) -> str:
 
 
 def _reader(dataset: Dataset, settings: Mapping[str, Any], name: str) -> RowReader:
-    row_settings = DataSettings(**{k: settings.get(k) for k in ("dataset_columns", "label_column", "label_mapping")})
+    row_settings = DataSettings(**{k: settings.get(k) for k in keys.ROWS})
     return RowReader.find(first_rows(dataset, name), row_settings, name)

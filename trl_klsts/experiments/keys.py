@@ -19,7 +19,11 @@ OBJECTIVE = {"loss_type", "loss_weights", "discopop_tau", "use_weighting", *OBJE
 # Where the rows come from.
 SPLIT = {"test_split_size", "test_split_seed"}
 SOURCES = _names(ScriptArguments, DatasetMixtureConfig, SourceSettings) - {"ignore_bias_buffers"} | SPLIT
+# What decides the pairs that training held out.
+HOLDING_OUT = SOURCES | {"seed", "eval_strategy", "eval_on_start"}
 LABELS = {"label_column", "label_mapping"}
+# How a row is read.
+ROWS = LABELS | {"dataset_columns"}
 # Columns that shape a loss and no figure.
 LOSS_COLUMNS = {"margin_column", "weight_column"}
 # How rows become tokens.
