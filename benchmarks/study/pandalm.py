@@ -15,6 +15,7 @@ from datasets import Dataset
 
 from trl_klsts import compare
 from trl_klsts.reports import UNTRAINED, Labels, Report, Result, Run, Scores
+from trl_klsts.reports.pairs import lead
 
 from ..workloads import SMOL, public_file
 from .findings import Finding
@@ -134,7 +135,7 @@ def _pooled(by_half: list[list[Report]], prompts: list[Prompt]) -> Report:
         runs = [_joined(runs) for runs in by_seed[: 1 if result.name == UNTRAINED else None]]
         results.append(Result(result.name, runs, reference_free=result.reference_free))
     start = results[0].runs[0].scores["test"]
-    by_length = Scores(start.lengths, start.logps, z=start.lengths[:, 0] - start.lengths[:, 1], rewards=start.lengths)
+    by_length = Scores(start.lengths, start.logps, z=lead(start.lengths), rewards=start.lengths)
     results.append(Result(LONGER, [Run(scores={"test": by_length})]))
     sizes = [len(prompt) for prompt in prompts]
     labels = Labels(np.repeat(np.arange(len(sizes)), sizes), np.tile([1.0, 0.0, 0.0], (sum(sizes), 1)))
